@@ -1,0 +1,115 @@
+"""The body that `lax` is handed in place of the user's, and the search for its carry's types.
+
+`lax` traces a body, promotes the weak leaves of the carry, and traces once more. The body
+stays out of the way on the first pass. If the initial carry needs more than that (a chain of
+weak leaves, or a leaf that turns per-device), it raises `Unsettled`, and `run` starts again.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jaxtyping import PyTree
+
+from ._cast import OnDrift
+from ._convert import widen
+from ._diff import Comparison, compare
+from ._errors import Suspect
+from ._packing import pack, repack, unpack, weak_positions
+from ._rules import join_dtypes, join_varying, only_strengthened
+from ._steps import CarryGuard, Step, own_containers, widening_caller
+from ._types import Kind, LeafType, aval_of, type_of
+
+T = TypeVar("T")
+
+
+class Unsettled(Exception):
+    def __init__(self, targets: dict[int, LeafType]) -> None:
+        self.targets = targets  # the types that the initial carry needs, by position
+
+
+def run(loop: Callable[[PyTree], T], init: PyTree) -> T:
+    """Calls `loop` on the packed initial carry, widened until the body accepts it."""
+    packed = pack(init, note_weak=True)
+    while True:
+        try:
+            return loop(packed)
+        except Unsettled as signal:
+            targets = signal.targets
+        # From the original values, so that 0.1 does not reach float32 by way of bf16.
+        leaves, treedef = jax.tree.flatten(init)
+        leaves = [widen(x, targets[i]) if i in targets else x for i, x in enumerate(leaves)]
+        packed = repack(treedef.unflatten(leaves), packed)
+
+
+class Body:
+    """Advances a packed carry by `step(carry, *args) -> (carry, aux)`."""
+
+    def __init__(self, step: Step, loop: str, names: tuple[str, ...], on_drift: OnDrift) -> None:
+        self._step = step
+        self._names = ("carry", *names)
+        self._guard = CarryGuard(f"the carry of {loop}", on_drift)
+        # JAX caches no trace that raised, so the signals are remembered here.
+        self._signals: dict[Any, dict[int, LeafType]] = {}
+
+    def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, Any]:
+        if self._signals and (targets := self._signals.get(_signature(packed, args))):
+            raise Unsettled(targets)
+        with widening_caller():
+            new, aux = self._step(own_containers(unpack(packed)), *map(unpack, args))
+            return repack(self._hold(packed, args, new), packed), aux
+
+    def _hold(self, packed: PyTree, args: Any, new: PyTree) -> PyTree:
+        carry, free = unpack(packed), weak_positions(packed)
+        comparison = compare(carry, new, "carry")
+        if not comparison.changes and not comparison.mismatches:
+            return new
+        suspect = Suspect(lambda *a: self._step(*a)[0], (carry, *map(unpack, args)), self._names)
+        if jax.config.jax_disable_jit:  # a Python loop, in which nothing promotes the carry
+            if self._guard.on_drift == "cast":
+                comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
+            return self._guard.hold_loosely(comparison, suspect, free)
+        leaves = jax.tree.leaves(carry)
+        if _lax_will_promote(comparison, leaves, free):
+            return new
+        if self._guard.on_drift == "cast" and (targets := _targets(comparison, leaves, free)):
+            self._signals[_signature(packed, args)] = targets
+            raise Unsettled(targets)
+        return self._guard.hold(comparison, suspect)
+
+
+def _lax_will_promote(comparison: Comparison, leaves: list[Any], free: frozenset[int]) -> bool:
+    """Whether this is `lax`'s first pass, and it is going to make a second."""
+    promoted = [
+        c
+        for c in comparison.changes
+        if c.before.weak_type and not only_strengthened(c.before, c.after)
+    ]
+    return (
+        bool(promoted)
+        and all(c.after.kind != Kind.OPAQUE for c in promoted)
+        and all(type_of(leaves[position]).weak_type for position in free)
+    )
+
+
+def _targets(
+    comparison: Comparison, leaves: list[Any], free: frozenset[int]
+) -> dict[int, LeafType]:
+    """The types that the initial carry should have had; empty if it had them."""
+    wider = {}
+    for position, before, after in comparison.changes:
+        target = join_varying(before, after)
+        if position in free and before.dtype != after.dtype:
+            target = join_dtypes(target, after)
+        if dataclasses.replace(target, weak_type=before.weak_type) != before:
+            wider[position] = target
+    if not wider:
+        return {}
+    types = {i: type_of(x) for i, x in enumerate(leaves) if aval_of(x) is not None}
+    return {i: t for i, t in types.items() if i in free or t.varying} | wider
+
+
+def _signature(*trees: PyTree) -> tuple[Any, ...]:
+    leaves, treedef = jax.tree.flatten(trees)
+    return treedef, *map(jax.typeof, leaves)

@@ -1,0 +1,84 @@
+"""Where concrete arrays live. This is no part of their type, but `jit` compiles for it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jaxtyping import PyTree
+
+from ._diff import Drift
+from ._types import aval_of, is_concrete
+
+
+def place_beside(state: PyTree, params: PyTree) -> PyTree:
+    """Replicates the leaves that have no home yet, such as counters, where `params` live."""
+    homes = {_replicated(x.sharding) for x in jax.tree.leaves(params) if _is_committed(x)}
+    if len(homes) != 1 or None in homes:
+        return state
+    (home,) = homes
+    return jax.tree.map(
+        lambda x: jax.device_put(x, home) if is_concrete(x) and not x.committed else x, state
+    )
+
+
+def place_like(x: Any, like: Any) -> Any:
+    """`x`, living where `like` does. Tracers and non-array leaves pass through."""
+    if isinstance(x, Tracer | jax.ShapeDtypeStruct) or isinstance(like, Tracer):
+        return x
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct) or like.dtype == jax.dtypes.float0:
+        return x
+    home = like.sharding
+    if home is None or isinstance(getattr(home, "mesh", None), jax.sharding.AbstractMesh):
+        return x if is_concrete(x) else jnp.asarray(x)
+    pinned = getattr(like, "committed", True)
+    if not is_concrete(x):
+        return jax.device_put(x, home) if pinned else jnp.asarray(x)
+    if (x.committed or not pinned) and _equivalent(x.sharding, home, x.ndim):
+        return x
+    return jax.device_put(x, home)
+
+
+def placements(tree: PyTree) -> dict[tuple[Any, ...], tuple[Sharding, bool, int]]:
+    """Where each array lives, in a form that outlasts its donation."""
+    leaves = jax.tree.leaves_with_path(tree)
+    found = {keys: x if is_concrete(x) else jnp.asarray(x) for keys, x in leaves if aval_of(x)}
+    return {keys: (x.sharding, x.committed, x.ndim) for keys, x in found.items()}
+
+
+def moved(before: dict[Any, Any], after: dict[Any, Any], *, or_committed: bool) -> list[Drift]:
+    """The leaves that moved between two `placements`; optionally those pinned in place too."""
+    drifts = []
+    for keys, (old, was_committed, ndim) in before.items():
+        new, committed, new_ndim = after.get(keys, (old, was_committed, ndim))
+        if ndim == new_ndim and (
+            not _equivalent(old, new, ndim) or (or_committed and was_committed != committed)
+        ):
+            texts = _describe(old, was_committed), _describe(new, committed)
+            drifts.append(Drift(keys, *texts, ("placement",), "carry"))
+    return drifts
+
+
+def _is_committed(leaf: Any) -> bool:
+    return is_concrete(leaf) and leaf.committed
+
+
+def _equivalent(a: Sharding, b: Sharding, ndim: int) -> bool:
+    return a == b or a.is_equivalent_to(b, ndim)
+
+
+def _replicated(sharding: Sharding) -> Sharding | None:
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding if len(sharding.device_set) == 1 else None
+
+
+def _describe(sharding: Sharding, committed: bool) -> str:
+    devices = sharding.device_set
+    if len(devices) == 1:
+        return f"{'committed to' if committed else 'uncommitted on'} {next(iter(devices))}"
+    if sharding.is_fully_replicated:
+        return f"replicated on {len(devices)} devices"
+    layout = f"P{tuple(sharding.spec)}" if isinstance(sharding, NamedSharding) else sharding
+    return f"sharded {layout} on {len(devices)} devices"

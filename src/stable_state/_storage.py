@@ -1,0 +1,116 @@
+"""Which state leaves are stored in bfloat16, and what carries the rounding noise."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from ._diff import Keys
+from ._dtypes import promote, recast
+from ._errors import warn_precision
+from ._graph import Graph
+from ._report import some
+from ._rounding import Noise
+from ._tracing import array_paths, trace
+from ._types import Kind, aval_of, dtype_of, is_half, kind_of
+
+
+class StochasticState(NamedTuple):
+    """The state under `rounding="stochastic"`. Saved checkpoints depend on these fields."""
+
+    inner: optax.OptState
+    noise: Noise
+
+
+def _inner_field(self: StochasticState, name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(self.inner, name)
+
+
+# `MultiSteps.has_updated`, `schedule_free_eval_params` and jinns read fields by name.
+setattr(StochasticState, "__getattr__", _inner_field)  # noqa: B010
+
+# Fields that start as zeros but go on to hold weights, or values to be subtracted from
+# nearly equal ones, and hyperparameters. By name, as older optax exports few of the classes.
+_FULL_PRECISION_FIELDS = {
+    "ScaleByLBFGSState": ("params", "updates"),
+    "ScaleByZoomLinesearchState": ("grad",),
+    "ScaleByBacktrackingLinesearchState": ("grad",),
+    "SAMState": ("cache",),
+    "InjectHyperparamsState": ("hyperparams",),
+    "InjectStatefulHyperparamsState": ("hyperparams", "hyperparams_states"),
+}
+
+
+def store_in_bf16(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> PyTree:
+    """Narrows the leaves of a new state that grow with the model and can bear it."""
+    kept = _weight_copies(tx, params) | _listed_fields(state)
+    fixed_size = _shapes_without_parameters(tx, params)
+    items = jax.tree.leaves_with_path(state)
+
+    def choose(position: int, dtype: Any) -> Any:
+        keys, leaf = items[position]
+        grows = jnp.ndim(leaf) > 0 and fixed_size.get(keys) != leaf.shape
+        narrow = grows and kind_of(dtype) == Kind.FLOAT and keys not in kept
+        return jnp.dtype(jnp.bfloat16) if narrow else None
+
+    return recast(state, choose)
+
+
+def half_precision_paths(state: PyTree) -> list[Keys]:
+    items = jax.tree.leaves_with_path(state)
+    return [keys for keys, x in items if aval_of(x) is not None and is_half(dtype_of(x))]
+
+
+def warn_if_narrowed_by(params: PyTree, tx: optax.GradientTransformation, state: PyTree) -> None:
+    """Warns of state that is half precision only because the parameters are."""
+    if not any(is_half(dtype_of(leaf)) for leaf in jax.tree.leaves(params)):
+        return
+    narrow = half_precision_paths(state)
+    if narrow:
+        wide = trace(lambda p: tx.init(promote(p, jnp.dtype(jnp.float32))), params).result
+        chosen = set(half_precision_paths(wide))
+        narrow = [keys for keys in narrow if keys not in chosen]
+    if narrow:
+        names = ["state" + jax.tree_util.keystr(keys) for keys in narrow]
+        warn_precision(
+            f"optimizer state is in half precision because the parameters are: {some(names, 5)}. "
+            "Running averages stall there (Adam's second moment stops at 0.5 in bfloat16). Pass "
+            "state_dtype=jnp.float32 to stabilize or, to keep the memory saving, "
+            'state_dtype=jnp.bfloat16, rounding="stochastic", key=0.'
+        )
+
+
+def _weight_copies(tx: optax.GradientTransformation, params: PyTree) -> set[Keys]:
+    """The leaves whose first value is computed from the parameters' values."""
+    traced = trace(tx.init, params)
+    graph = Graph(traced.jaxpr)
+    graph.mark([graph.inputs])
+    outputs = zip(array_paths(traced.result), graph.outputs, strict=True)
+    return {keys for keys, node in outputs if node.marks}
+
+
+def _listed_fields(state: PyTree, prefix: Keys = ()) -> set[Keys]:
+    found: set[Keys] = set()
+    nodes = jax.tree.leaves_with_path(
+        state, is_leaf=lambda x: x is not state and type(x).__name__ in _FULL_PRECISION_FIELDS
+    )
+    fields = _FULL_PRECISION_FIELDS.get(type(state).__name__, ())
+    for keys, node in nodes:
+        if fields and getattr(keys[0], "name", None) in fields:
+            found.add(prefix + keys)
+        elif type(node).__name__ in _FULL_PRECISION_FIELDS:
+            found |= _listed_fields(node, prefix + keys)
+    return found
+
+
+def _shapes_without_parameters(tx: optax.GradientTransformation, params: PyTree) -> dict[Keys, Any]:
+    """The leaves that exist even for an empty model, such as a vector of coefficients."""
+    try:
+        state = trace(tx.init, jax.tree.map(lambda _: None, params)).result
+    except Exception:  # not every optimizer can be initialised without parameters
+        return {}
+    return {keys: getattr(leaf, "shape", None) for keys, leaf in jax.tree.leaves_with_path(state)}
