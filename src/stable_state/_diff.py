@@ -161,7 +161,9 @@ def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
         keys, old, new = stack.pop()
         if old is new:
             continue
-        if old is _ABSENT or new is _ABSENT or not jtu.all_leaves((old, new)):
+        if old is _ABSENT or new is _ABSENT:
+            yield Drift(keys, _describe(old), _describe(new), ("structure",), root)
+        elif not jtu.all_leaves((old, new)):
             children = yield from _compare_nodes(keys, old, new, root)
             stack.extend(reversed(children))
         elif (changes := _changes([old], [new])) is None:

@@ -68,7 +68,7 @@ def call_step(step: Step, carry: PyTree, args: Any, kwargs: Any, has_aux: bool) 
 
 def check_half_of_pair(carry: PyTree, half: PyTree, output: Any, mistake: str) -> None:
     """Catches a carry that is itself a pair being taken for `(carry, aux)`."""
-    if type(half) is not type(carry) and type(output) is type(carry):
+    if type(output) is type(carry):
         structure = jax.tree.structure(carry)
         if jax.tree.structure(output) == structure != jax.tree.structure(half):
             raise drift_error(

@@ -14,7 +14,7 @@ from ._graph import Graph
 from ._report import some
 from ._rounding import Noise
 from ._tracing import array_paths, trace
-from ._types import Kind, aval_of, dtype_of, is_half, kind_of
+from ._types import Kind, aval_of, dtype_of, is_half, kind_of, type_of
 
 
 class StochasticState(NamedTuple):
@@ -33,13 +33,17 @@ def _inner_field(self: StochasticState, name: str) -> Any:
 # `MultiSteps.has_updated`, `schedule_free_eval_params` and jinns read fields by name.
 setattr(StochasticState, "__getattr__", _inner_field)  # noqa: B010
 
-# Fields that start as zeros but go on to hold weights, or values to be subtracted from
-# nearly equal ones, and hyperparameters. By name, as older optax exports few of the classes.
+_LARGE = 1024  # elements
+
+# By name, as older optax exports few of these classes.
 _FULL_PRECISION_FIELDS = {
+    # Zeros at first, then weights or gradients that are subtracted from nearly equal ones.
     "ScaleByLBFGSState": ("params", "updates"),
     "ScaleByZoomLinesearchState": ("grad",),
     "ScaleByBacktrackingLinesearchState": ("grad",),
     "SAMState": ("cache",),
+    # Its running maximum would keep the peaks of the rounding noise.
+    "ScaleByAmsgradState": ("nu",),
     "InjectHyperparamsState": ("hyperparams",),
     "InjectStatefulHyperparamsState": ("hyperparams", "hyperparams_states"),
 }
@@ -48,13 +52,12 @@ _FULL_PRECISION_FIELDS = {
 def store_in_bf16(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> PyTree:
     """Narrows the leaves of a new state that grow with the model and can bear it."""
     kept = _weight_copies(tx, params) | _listed_fields(state)
-    fixed_size = _shapes_without_parameters(tx, params)
+    kept |= _small_fixed_leaves(tx, params, state)
     items = jax.tree.leaves_with_path(state)
 
     def choose(position: int, dtype: Any) -> Any:
         keys, leaf = items[position]
-        grows = jnp.ndim(leaf) > 0 and fixed_size.get(keys) != leaf.shape
-        narrow = grows and kind_of(dtype) == Kind.FLOAT and keys not in kept
+        narrow = leaf.ndim > 0 and kind_of(dtype) == Kind.FLOAT and keys not in kept
         return jnp.dtype(jnp.bfloat16) if narrow else None
 
     return recast(state, choose)
@@ -107,10 +110,21 @@ def _listed_fields(state: PyTree, prefix: Keys = ()) -> set[Keys]:
     return found
 
 
-def _shapes_without_parameters(tx: optax.GradientTransformation, params: PyTree) -> dict[Keys, Any]:
-    """The leaves that exist even for an empty model, such as a vector of coefficients."""
+def _small_fixed_leaves(
+    tx: optax.GradientTransformation, params: PyTree, state: PyTree
+) -> set[Keys]:
+    """The leaves that a model twice the size would not enlarge, such as coefficients."""
+    doubled = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct([2 * n for n in type_of(x).shape], dtype_of(x)), params
+    )
     try:
-        state = trace(tx.init, jax.tree.map(lambda _: None, params)).result
-    except Exception:  # not every optimizer can be initialised without parameters
-        return {}
-    return {keys: getattr(leaf, "shape", None) for keys, leaf in jax.tree.leaves_with_path(state)}
+        larger = dict(jax.tree.leaves_with_path(trace(tx.init, doubled).result))
+    except Exception:  # the optimizer was built for these shapes alone
+        return set()
+    return {
+        keys
+        for keys, leaf in jax.tree.leaves_with_path(state)
+        if aval_of(leaf)
+        and leaf.size < _LARGE
+        and leaf.shape == getattr(larger.get(keys), "shape", ())
+    }

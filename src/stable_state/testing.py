@@ -118,7 +118,10 @@ def _strong(leaf: Any) -> Any:
 def _recompile_message(found: Recompile, step: Step, args: Any, has_aux: bool) -> str:
     headline = f"step {found.step} compiled again"
     if not found.drifts:
-        return f"{headline}, though the carry kept its types and placement: look for a new function or static value made on each call"
+        return (
+            f"{headline}, though the carry kept its types and placement: look for a new "
+            "function or static value that is made on each call"
+        )
     causes = dict.fromkeys(c.replace("_", " ") for drift in found.drifts for c in drift.changes)
     records = with_causes(
         [Record(drift) for drift in found.drifts[:MOST_LISTED]],

@@ -1,0 +1,83 @@
+"""Every optimizer and wrapper that the installed optax has."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import optax
+from optax import contrib
+
+RATE = 0.01
+
+_BY_RATE = {
+    optax: "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage "
+    "lamb lars lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam "
+    "rmsprop rprop sign_sgd signum sm3 yogi",
+    contrib: "acprop ademamix adopt dadapt_adamw dog dowg galore madgrad momo momo_adam muon "
+    "prodigy schedule_free_adamw schedule_free_sgd simplified_ademamix sophia",
+}
+
+
+def _then(*transforms):
+    return lambda rate: optax.chain(optax.adam(rate), *transforms)
+
+
+def _around(wrapper, *args):
+    return lambda rate: wrapper(optax.adam(rate), *args)
+
+
+def _noisy_sgd(rate):
+    keyword = "key" if "key" in inspect.signature(optax.noisy_sgd).parameters else "seed"
+    return optax.noisy_sgd(rate, **{keyword: 0})
+
+
+OPTIMIZERS = {
+    name: getattr(module, name)
+    for module, names in _BY_RATE.items()
+    for name in names.split()
+    if hasattr(module, name)
+} | {
+    "apply_every": _then(optax.apply_every(2)),
+    "apply_if_finite": _around(optax.apply_if_finite, 5),
+    "cocob": lambda _: contrib.cocob(),
+    "conditionally_mask": _around(optax.conditionally_mask, lambda n: n != 1),
+    "conditionally_transform": _around(optax.conditionally_transform, lambda n: n != 1),
+    "ema": _then(optax.ema(0.5)),
+    "flatten": _around(optax.flatten),
+    "inject_hyperparams": optax.inject_hyperparams(optax.adam),
+    "lbfgs": lambda _: optax.lbfgs(),
+    "lbfgs_backtracking": lambda _: optax.lbfgs(
+        linesearch=optax.scale_by_backtracking_linesearch(8, store_grad=True)
+    ),
+    "masked": _around(optax.masked, {"kernel": True, "bias": False}),
+    "mechanize": _around(contrib.mechanize),
+    "momentum": lambda rate: optax.sgd(rate, momentum=0.9),
+    "multi_steps": _around(optax.MultiSteps, 2),
+    "noisy_sgd": _noisy_sgd,
+    "polyak_sgd": lambda rate: optax.polyak_sgd(scaling=rate),
+    "reduce_on_plateau": _then(contrib.reduce_on_plateau()),
+    "sam": _around(contrib.sam, optax.sgd(RATE)),
+}
+
+
+def parameters(dtype):
+    kernel = jnp.linspace(-1, 1, 6).reshape(3, 2)
+    return {"kernel": kernel.astype(dtype), "bias": jnp.array([0.25, -0.5]).astype(dtype)}
+
+
+def step_of(name, tx, loss, grad_dtype):
+    def step(carry):
+        params, state = carry
+        value, grads = jax.value_and_grad(loss)(params)
+        grads = jax.tree.map(lambda g: g.astype(grad_dtype), grads)
+        extra = {}
+        if name.startswith(("lbfgs", "momo", "polyak", "reduce_on")):
+            extra["value"] = value
+        if name.startswith("lbfgs"):
+            extra |= {"grad": grads, "value_fn": loss}
+        if name == "sophia":
+            extra["obj_fn"] = loss
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    return step

@@ -1,0 +1,77 @@
+"""Every optimizer under every mix of dtypes."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from catalogue import OPTIMIZERS, RATE, parameters, step_of
+from support import (
+    STOCHASTIC,
+    assert_close,
+    bf16,
+    distance_to_two,
+    enable_x64,
+    f16,
+    f32,
+    f64,
+    iterate,
+    narrow_state,
+    types,
+)
+
+import stable_state as ss
+
+# Parameters, gradients, loss and learning rate.
+MIXES = [
+    (f32, bf16, bf16, None),
+    (bf16, bf16, bf16, None),
+    (bf16, bf16, f32, None),
+    (bf16, bf16, bf16, f32),
+    (bf16, f32, f32, None),
+    (f16, f32, f32, None),
+    (f64, f64, f64, None),
+    (f32, f32, f64, None),
+    (f32, f64, f64, None),
+    (f32, f32, f32, f64),
+]
+SETTINGS = {"default": {}, "f32": {"state_dtype": f32}, "bf16": {"state_dtype": bf16}}
+SETTINGS["stochastic"] = STOCHASTIC
+
+
+@narrow_state
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_is_stable(name, setting):
+    for mix in MIXES:
+        param_dtype, grad_dtype, loss_dtype, rate_dtype = mix
+        if param_dtype == f16 and setting == "default":
+            continue  # optax refuses `eps` in float16
+        with enable_x64(f64 in mix):
+            rate = RATE if rate_dtype is None else jnp.asarray(RATE, rate_dtype)
+            tx = ss.stabilize(OPTIMIZERS[name](rate), **SETTINGS[setting])
+            loss = lambda p, dtype=loss_dtype: distance_to_two(p).astype(dtype)
+            params = parameters(param_dtype)
+            start = params, jax.eval_shape(tx.init, params)
+            end = jax.eval_shape(step_of(name, tx, loss, grad_dtype), start)
+            assert types(end) == types(start), mix
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_float64_state(name, x64):
+    tx, params = ss.stabilize(OPTIMIZERS[name](RATE), state_dtype=f64), parameters(f32)
+    start = params, jax.eval_shape(tx.init, params)
+    assert types(jax.eval_shape(step_of(name, tx, distance_to_two, f32), start)) == types(start)
+    assert f32 not in [leaf.dtype for leaf in jax.tree.leaves(start[1])]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_bf16_storage_follows_the_float32_run(name):
+    def trained(tx):
+        params = parameters(f32)
+        step = step_of(name, tx, distance_to_two, f32)
+        return iterate(step, (params, tx.init(params)), 30)[0]
+
+    bare = OPTIMIZERS[name](RATE)
+    got, want = trained(ss.stabilize(bare, **STOCHASTIC)), trained(ss.stabilize(bare))
+    for leaf, start in parameters(f32).items():
+        moved = float(jnp.abs(want[leaf] - start).max())
+        assert_close(got[leaf], want[leaf], atol=0.05 * moved + 1e-6)

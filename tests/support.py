@@ -1,0 +1,94 @@
+"""Helpers that do not rely on the code under test."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+f16, bf16, f32, f64 = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
+i8, i32 = jnp.int8, jnp.int32
+
+STOCHASTIC = {"state_dtype": bf16, "rounding": "stochastic", "key": 0}
+
+enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+narrow_state = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, **__: _compilations.extend([event] * ("backend_compile" in event))
+)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that holds one entry for each backend compilation, once the block ends."""
+    seen, start = [], len(_compilations)
+    yield seen
+    seen.extend(_compilations[start:])
+
+
+def run_counting(step, carry, steps=3):
+    with compilations() as seen:
+        for _ in range(steps):
+            carry = step(carry)
+    return carry, len(seen)
+
+
+def types(tree, weak=True):
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, [(t.shape, t.dtype, weak and t.weak_type) for t in map(jax.typeof, leaves)]
+
+
+def numbers(leaf):
+    if jnp.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return np.asarray(jnp.asarray(leaf))
+
+
+def assert_same_bits(got, want):
+    assert types(got, weak=False) == types(want, weak=False)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert numbers(a).tobytes() == numbers(b).tobytes(), (a, b)
+
+
+def assert_close(got, want, rtol=0.0, atol=0.0):
+    wide = lambda x: np.asarray(x).astype(np.complex128)
+    np.testing.assert_allclose(wide(got), wide(want), rtol, atol)
+
+
+def operations(function, *args):
+    """The primitives of a jaxpr, in order, with those of its inner jaxprs."""
+
+    def walk(jaxpr):
+        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+            yield eqn.primitive.name
+            for value in eqn.params.values():
+                for inner in value if isinstance(value, tuple) else (value,):
+                    if hasattr(inner, "eqns"):
+                        yield from walk(inner)
+
+    return list(walk(jax.make_jaxpr(function)(*args)))
+
+
+def training_step(tx, loss, grad_dtype=None, search=False):
+    def step(carry):
+        params, state = carry
+        value, grads = jax.value_and_grad(loss)(params)
+        if grad_dtype is not None:
+            grads = jax.tree.map(lambda g: g.astype(grad_dtype), grads)
+        extra = {"value": value, "grad": grads, "value_fn": loss} if search else {}
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def iterate(step, carry, steps):
+    return jax.lax.fori_loop(0, steps, lambda _, c: step(c), carry)
+
+
+def distance_to_two(params):
+    return sum(jnp.sum(jnp.abs(leaf - 2) ** 2) for leaf in jax.tree.leaves(params))

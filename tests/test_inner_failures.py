@@ -1,0 +1,120 @@
+"""Mixed dtypes that make an optimizer raise inside its own `update`."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from support import (
+    STOCHASTIC,
+    assert_close,
+    bf16,
+    distance_to_two,
+    f32,
+    f64,
+    narrow_state,
+    training_step,
+    types,
+)
+
+import stable_state as ss
+
+pytestmark = narrow_state
+eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def before(action):
+    return optax.stateless(lambda grads, _: action(grads) or grads)
+
+
+def guarded(inner=None):
+    return optax.apply_if_finite(inner or optax.adam(0.25), 3)
+
+
+def two_steps(tx, wrap):
+    w = jnp.zeros(2, bf16)
+    step, start = wrap(training_step(tx, distance_to_two, f32)), (w, tx.init(w))
+    end = step(step(start))
+    assert types(end) == types(start)
+    return end
+
+
+@eager_and_jit
+def test_cured_with_side_effects_once_a_step(wrap):
+    calls = []
+    tx = optax.chain(before(lambda g: jax.debug.callback(calls.append, g)), guarded())
+    with pytest.raises(TypeError, match="cond"):
+        two_steps(tx, wrap)
+    jax.effects_barrier()
+    calls.clear()
+    w, _ = two_steps(ss.stabilize(tx), wrap)
+    jax.effects_barrier()
+    assert len(calls) == 2
+    assert_close(w, 0.5, atol=0.01)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("options", [{}, {"state_dtype": f32}, STOCHASTIC])
+def test_cured_when_the_optimizer_pins_a_dtype(wrap, options):
+    tx = ss.stabilize(guarded(optax.adam(0.25, mu_dtype=bf16)), **options)
+    assert_close(two_steps(tx, wrap)[0], 0.5, atol=0.01)
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", [TypeError, ValueError, KeyError])
+def test_an_unrelated_error_surfaces_as_itself(wrap, kind):
+    def fail(_):
+        raise kind("my own mistake")
+
+    for tx in before(fail), optax.chain(guarded(), before(fail)):
+        with pytest.raises(kind, match="my own mistake") as caught:
+            two_steps(ss.stabilize(tx), wrap)
+        assert type(caught.value) is kind
+
+
+def test_an_optimizer_that_needs_concrete_values():
+    seen = []
+    two_steps(ss.stabilize(before(lambda g: seen.append(float(g[0])))), lambda f: f)
+    assert seen == [-4, -12]
+
+
+def test_the_inner_update_is_traced_once_when_it_succeeds():
+    traces = []
+    two_steps(ss.stabilize(optax.chain(before(traces.append), optax.adam(0.25))), jax.jit)
+    assert len(traces) == 1
+
+
+@eager_and_jit
+def test_raise_reports_instead_of_curing(wrap):
+    with pytest.raises(ss.DriftError, match=r"mix of dtypes(.|\n)*mu +bfloat16"):
+        two_steps(ss.stabilize(guarded(), on_drift="raise"), wrap)
+
+
+@pytest.mark.parametrize("search", ["zoom", "backtracking"])
+@pytest.mark.parametrize(("model", "options"), [(f32, {}), (bf16, {"state_dtype": f32})])
+def test_value_fn_sees_the_models_dtype(x64, search, model, options):
+    seen = set()
+
+    def loss(w):
+        seen.add(w.dtype)
+        return distance_to_two(w.astype(f64))
+
+    tx = optax.lbfgs(linesearch=getattr(optax, f"scale_by_{search}_linesearch")(10))
+    tx, w = ss.stabilize(tx, **options), jnp.zeros(2, model)
+    step = jax.jit(training_step(tx, loss, search=True))
+    w, _ = step(step(step((w, tx.init(w)))))
+    assert seen == {jnp.dtype(model)}
+    assert_close(w, 2, atol=0.05)
+
+
+def test_value_fn_keeps_its_own_keyword_arguments():
+    def loss(w, target):
+        assert w.dtype == target.dtype == bf16
+        return jnp.sum((w - target) ** 2)
+
+    tx = ss.stabilize(optax.lbfgs(), state_dtype=f32)
+    w, target = jnp.zeros(2, bf16), jnp.ones(2, bf16)
+    value, grad = jax.value_and_grad(loss)(w, target)
+    updates, _ = tx.update(
+        grad, tx.init(w), w, value=value, grad=grad, value_fn=loss, target=target
+    )
+    assert loss(w + updates, target) < value

@@ -1,0 +1,327 @@
+import collections
+import contextlib
+import dataclasses
+import gc
+import warnings
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    assert_close,
+    assert_same_bits,
+    bf16,
+    compilations,
+    f16,
+    f32,
+    i8,
+    i32,
+    narrow_state,
+    operations,
+    types,
+)
+
+import stable_state as ss
+
+
+# Each turns `step(carry) -> carry` into a function that runs it three times.
+def as_scan(module, step, **options):
+    body = lambda carry, _: (step(carry), None)
+    return lambda init: module.scan(body, init, length=3, **options)[0]
+
+
+def as_while(module, step, **options):
+    cond, body = lambda c: c[0] < 3, lambda c: (c[0] + 1, step(c[1]))
+    return lambda init: module.while_loop(cond, body, (i32(0), init), **options)[1]
+
+
+def as_fori(module, step, **options):
+    body = lambda _, carry: step(carry)
+    return lambda init: module.fori_loop(0, 3, body, init, **options)
+
+
+every_loop = pytest.mark.parametrize("loop", [as_scan, as_while, as_fori])
+with_and_without_jit = pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, jax.disable_jit], ids=["compiled", "disable_jit"]
+)
+
+
+def chain(carry):
+    a, b, c, d = carry
+    return a + b, b + c, c + d, d + f16(0.5)
+
+
+@every_loop
+@with_and_without_jit
+@pytest.mark.parametrize(
+    ("init", "step", "want"),
+    [
+        (lambda: 0, lambda c: c + f32(0.5), lambda: f32(1.5)),
+        (lambda: i8(1), lambda c: c + i32(2), lambda: i8(7)),
+        (lambda: f32(1), lambda c: 2, lambda: f32(2)),
+        (lambda: f32(1), lambda c: c.reshape(1) + 1, lambda: f32(4)),
+        (lambda: jnp.ones(2), lambda c: c.sum(), lambda: jnp.full(2, 8, f32)),
+    ],
+)
+def test_repairs(loop, mode, init, step, want):
+    with mode():
+        assert_same_bits(loop(ss, step)(init()), want())
+
+
+@every_loop
+@with_and_without_jit
+def test_a_chain_of_weak_leaves_reaches_its_fixed_point(loop, mode):
+    with mode():
+        end = loop(ss, chain)((1, 0, 0, 0))
+    assert [float(x) for x in end] == [1, 0.5, 1.5, 1.5]
+
+
+@every_loop
+def test_a_weak_leaf_is_widened_from_its_original_value(loop):
+    step = lambda c: (c[0] + bf16(0) + c[1], c[1] + f32(0))
+    assert_same_bits(loop(ss, step)((0.1, 0))[0], f32(0.1))
+
+
+@every_loop
+@with_and_without_jit
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda c: {"n": c["n"] + 0.5}, "fraction"),
+        (lambda c: {"n": jnp.stack([c["n"]] * 2)}, "shape"),
+        (lambda c: {"n": None}, "structure"),
+        (lambda c: c.update(n=c["n"] + 0.5) or c, "fraction"),
+    ],
+)
+def test_refusals(loop, mode, step, message):
+    with mode(), pytest.raises(ss.DriftError, match=rf"\['n'\].*{message}"):
+        loop(ss, step)({"n": i32(0)})
+
+
+@every_loop
+@with_and_without_jit
+def test_raise(loop, mode):
+    with mode():
+        for step in (lambda c: c.astype(f16)), (lambda c: 1.0):
+            with pytest.raises(ss.DriftError):
+                loop(ss, step, on_drift="raise")(f32(0))
+        # What `lax` promotes by itself is no repair, nor is a copy of such a leaf.
+        step = lambda c: (c[0] + f32(0.5), c[0])
+        assert_close(loop(ss, step, on_drift="raise")((0, f32(0))), [1.5, 1])
+
+
+@every_loop
+def test_raise_reports_a_chain(loop):
+    with pytest.raises(ss.DriftError, match="settle"):
+        loop(ss, chain, on_drift="raise")((0, 0, 0, 0))
+
+
+@every_loop
+@with_and_without_jit
+def test_a_model_rides_along(loop, mode):
+    model = eqx.nn.MLP(2, 2, 3, 1, activation=jnp.tanh, key=jax.random.key(0))
+    with mode():
+        same, x, tag = loop(ss, lambda c: (c[0], c[0](c[1]), c[2]))((model, jnp.ones(2), "tag"))
+    assert (same.activation, tag) == (jnp.tanh, "tag")
+    assert_close(x, model(model(model(jnp.ones(2)))), atol=1e-6)
+
+
+def test_non_arrays_in_xs_and_ys():
+    body = lambda c, x: (x["f"](c + x["w"]), (c, "label"))
+    end, (ys, label) = ss.scan(body, f32(0), {"f": jnp.negative, "w": jnp.ones(2)})
+    assert (float(end), ys.tolist(), label) == (0, [0, -1], "label")
+
+
+@every_loop
+def test_the_cache_tells_non_array_leaves_apart(loop):
+    @dataclasses.dataclass
+    class Unhashable:
+        scale: int
+
+    run = loop(ss, lambda c: (c[0], c[0](c[1])))
+    assert [float(run((f, f32(2)))[1]) for f in (jnp.negative, jnp.square)] == [-2, 256]
+    run, config = loop(ss, lambda c: (c[0], c[1] * c[0].scale)), Unhashable(2)
+    assert run((config, f32(1)))[1] == 8
+    config.scale = 3
+    assert run((config, f32(1)))[1] == 27
+
+
+@every_loop
+@pytest.mark.parametrize("transform", ["jit", "vmap", "jvp", "grad", "checkpoint", "nested"])
+def test_transformations(loop, transform):
+    if loop is as_while and transform in ("grad", "checkpoint"):
+        loop = as_scan  # `lax.while_loop` has no reverse mode
+
+    def cube(x):
+        step = lambda c: (c[0] * x, c[1] + i32(1), c[2])
+        return loop(ss, step)((1, i8(0), jnp.tanh))[0]
+
+    x = f32(2)
+    got, want = {
+        "jit": lambda: (jax.jit(cube)(x), 8),
+        "vmap": lambda: (jax.vmap(cube)(jnp.array([1.0, 2.0])), [1, 8]),
+        "jvp": lambda: (jax.jvp(cube, (x,), (x / x,))[1], 12),
+        "grad": lambda: (jax.grad(cube)(x), 12),
+        "checkpoint": lambda: (jax.grad(jax.checkpoint(cube))(x), 12),
+        "nested": lambda: (loop(ss, lambda c: c + cube(x))(0), 24),
+    }[transform]()
+    assert_close(got, want)
+
+
+def test_arguments_reach_lax():
+    body = lambda c, x: (2 * c + x, c)
+    arguments = (0, jnp.arange(4.0), 4, True, 2)
+    assert_same_bits(ss.scan(body, *arguments), jax.lax.scan(body, *arguments))
+    assert_same_bits(ss.scan(body, 0, jnp.zeros(0)), jax.lax.scan(body, 0, jnp.zeros(0)))
+    dynamic = jax.jit(lambda n: ss.fori_loop(1, n, lambda i, c: c + i, i8(0)))
+    assert_same_bits(dynamic(i32(4)), i8(6))
+    Out = collections.namedtuple("Out", "carry y")
+    assert ss.scan(lambda c, x: Out(c + x, x), 0, jnp.ones(2)).carry == 2
+
+
+@every_loop
+@pytest.mark.parametrize(
+    ("step", "init"), [(jnp.sin, 1.0), (lambda c: c + f32(1), 0), (chain, (0, 0, 0, 0))]
+)
+def test_repeated_calls_neither_trace_nor_compile(loop, step, init):
+    traces = []
+    run = loop(ss, lambda c: traces.append(1) or step(c))
+    run(init)
+    traces.clear()
+    with compilations() as compiled:
+        run(init)
+    assert (traces, compiled) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f: ss.scan(f, 0, jnp.ones(2)),
+        lambda f: ss.fori_loop(0, 2, f, (0, 0)),
+        lambda f: ss.while_loop(lambda c: c[0] < 0, f, (0, 0)),
+    ],
+)
+def test_the_body_is_not_kept_alive(run):
+    def body(*args):
+        return args[-1] if isinstance(args[-1], tuple) else (args[0] + 1.5, None)
+
+    reference = weakref.ref(body)
+    run(body)
+    del body
+    gc.collect()
+    assert reference() is None
+
+
+def test_bodies_that_cannot_be_cached():
+    class Add(eqx.Module):
+        amount: jax.Array
+
+        def __call__(self, carry, _):
+            return carry + self.amount, None
+
+    for body in Add(f32(2)), Add(f32(2)).__call__:
+        assert ss.scan(body, 0, length=2)[0] == 4
+
+
+@every_loop
+@with_and_without_jit
+def test_narrowing_warns_once_at_the_users_line(loop, mode):
+    with mode(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop(ss, lambda c: {"sum": c["sum"] + f32(1)})({"sum": bf16(0)})
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (ss.PrecisionWarning, __file__)
+    assert "['sum'] (float32[] -> bfloat16[])" in str(warning.message)
+    assert "settle" in str(warning.message)
+
+
+@every_loop
+def test_no_warning_about_a_pass_that_lax_discards(loop):
+    step = lambda c: (c[0] + bf16(1), c[0].astype(c[0].dtype))
+    assert_same_bits(loop(ss, step)((0.0, bf16(0))), (bf16(3), bf16(2)))
+
+
+def test_stabilize_step():
+    step = ss.stabilize_step(lambda c, x, *, k: (c + k * x, "aux"), has_aux=True)
+    carry, aux = step(i8(1), i32(2), k=3)
+    assert_same_bits(carry, i8(7))
+    assert aux == "aux"
+    add = ss.stabilize_step(lambda c, x: (c + x, None), has_aux=True)
+    assert jax.lax.scan(add, 0, jnp.full(4, 0.5))[0] == 2
+    with pytest.raises(ss.DriftError):
+        ss.stabilize_step(lambda c: c + i32(1), on_drift="raise")(i8(0))
+
+
+def test_stabilize_step_warns_once():
+    step, carry = ss.stabilize_step(lambda c: c + f32(1)), bf16(0)
+    with pytest.warns(ss.PrecisionWarning) as caught:
+        carry = step(step(step(carry)))
+    assert len(caught) == 1
+    assert_same_bits(carry, bf16(3))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ss.scan(lambda c, x: c, f32(0), length=1), TypeError, "pair.*an array"),
+        (lambda: ss.scan(lambda c, x: (c, x, x), 0, length=1), TypeError, "pair.*tuple of 3"),
+        (lambda: ss.scan(lambda c, x: c, (0, 1), length=1), TypeError, "pair"),
+        (lambda: ss.scan(lambda c, x: c, ((0, 1), 1), length=1), TypeError, "pair"),
+        (lambda: ss.scan(None, 0, length=1), TypeError, "f must be callable"),
+        (lambda: ss.while_loop(True, abs, 0), TypeError, "cond_fun must be callable"),
+        (lambda: ss.fori_loop(0, 1, max, 0, on_drift="no"), ValueError, "on_drift"),
+        (lambda: ss.stabilize_step(lambda c: (c, 1))({"w": 0}), TypeError, "pass has_aux=True"),
+        (lambda: ss.stabilize_step(lambda c: (c, 1))((0, 1)), TypeError, "pass has_aux=True"),
+        (lambda: ss.stabilize_step(abs, has_aux=True)(f32(0)), TypeError, "has_aux=True.*pair"),
+        (lambda: ss.stabilize_step(tuple, has_aux=True)((0, 1)), TypeError, "only its carry"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+VALUES = [0, 1.5, True, i8(1), i32(2), f16(0.5), bf16(1.5), f32(0.25)]
+TERMS = st.tuples(
+    st.sampled_from([jnp.add, jnp.maximum, lambda a, b: b]),
+    st.integers(0, 2),
+    st.integers(0, 2 + len(VALUES)),
+)
+
+
+@narrow_state
+@settings(max_examples=120)
+@given(
+    st.sampled_from([as_scan, as_while, as_fori]),
+    st.tuples(*[st.sampled_from([0, 0.0, 1, 0.5, f32(1), i32(1), f16(1)])] * 3),
+    st.tuples(TERMS, TERMS, TERMS),
+)
+def test_random_bodies_against_lax(loop, init, terms):
+    traces = collections.Counter()
+
+    def runner(module):
+        def step(carry):
+            traces[module] += 1
+            pool = [*carry, *VALUES]
+            # Most leaves build on themselves, as in real loops.
+            return tuple(f(pool[i if a else 0], pool[b]) for i, (f, a, b) in enumerate(terms))
+
+        return loop(module, step)
+
+    try:
+        want = runner(jax.lax)(init)
+    except TypeError:
+        with contextlib.suppress(ss.DriftError):  # anything else is `lax`'s error leaking out
+            got = runner(ss)(init)
+            for before, after in zip(init, got, strict=True):
+                assert not isinstance(before, jax.Array) or before.dtype == after.dtype
+        return
+    got = runner(ss)(init)
+    assert_same_bits(got, want)
+    assert traces[ss] <= traces[jax.lax]
+    if types(got) == types(want) and not any(t.weak_type for t in map(jax.typeof, want)):
+        assert operations(runner(ss), init) == operations(runner(jax.lax), init)

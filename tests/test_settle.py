@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from support import assert_close, assert_same_bits, bf16, f16, f32, i8, i32, types
+
+import stable_state as ss
+
+
+@pytest.mark.parametrize(
+    ("init", "step", "want"),
+    [
+        (0, lambda c: c + f16(1), f16(0)),
+        (0.5, lambda c: c * f32(1), f32(0.5)),
+        (1, lambda c: c + 0.5, 1.0),
+        (i8(3), lambda c: c + i32(1), i32(3)),
+        (bf16(3), lambda c: c + f16(1), f32(3)),
+        (2, lambda c: c + jnp.ones((2, 3)), jnp.full((2, 3), 2, f32)),
+        (jnp.arange(3), lambda c: c.reshape(3, 1), jnp.arange(3).reshape(3, 1)),
+        (None, lambda c: {"a": jnp.ones(2, i8)}, {"a": jnp.zeros(2, i8)}),
+        ((None, 1), lambda c: (c[1], c[1] * f16(1)), (f16(0), f16(1))),
+        ([0] * 30, lambda c: [*c[1:], c[-1] + f16(1)], [f16(0)] * 30),
+    ],
+)
+def test_least_widening(init, step, want):
+    for settled in ss.settle(step, init), jax.jit(lambda: ss.settle(step, init))():
+        assert_same_bits(settled, want)
+    settled = ss.settle(step, init)
+    assert types(settled) == types(want) == types(step(settled))
+
+
+def test_settled_leaves_are_untouched():
+    carry = {"w": jnp.ones(2), "f": jnp.tanh, "n": 0, "none": None}
+    settled = ss.settle(lambda c, x: (c, x), carry, "static", has_aux=True)
+    assert all(settled[name] is carry[name] for name in carry)
+
+
+def test_a_leaf_reset_to_a_python_scalar_stays_strong():
+    assert types(ss.settle(lambda c: 0.0, f32(1))) == types(f32(1))
+
+
+def test_a_slot_for_a_key():
+    key = ss.settle(lambda _: jax.random.key(1), None)
+    assert key.dtype == jax.random.key(1).dtype
+    assert_close(jax.random.key_data(key), 0)
+
+
+def test_abstract_carry():
+    settled = ss.settle(lambda c: (c[0] * f32(1), c[0]), (jax.ShapeDtypeStruct((2,), bf16), None))
+    assert settled == (jax.ShapeDtypeStruct((2,), f32),) * 2
+
+
+@pytest.mark.parametrize(
+    ("start", "grow"),
+    [
+        (jnp.ones(1), lambda x: jnp.concatenate([x, x])),
+        (jnp.ones(1), lambda x: x[None]),
+        (None, lambda x: [x]),
+        (f32(1), lambda x: x.astype(bf16)),
+        (f32(1), lambda x: None),
+        ("a", lambda x: x + "a"),
+    ],
+)
+def test_a_carry_that_never_settles(start, grow):
+    with pytest.raises(ss.DriftError, match=r"never settles(.|\n)*carry\['x'\]"):
+        ss.settle(lambda c: {"x": grow(c["x"]), "ok": c["ok"]}, {"x": start, "ok": 1})
+
+
+def test_a_value_that_the_wider_type_cannot_hold():
+    with pytest.raises(Exception, match="inf or NaN"):
+        ss.settle(lambda c: c * f16(1), i32(100_000))
+
+
+def test_forgotten_has_aux():
+    with pytest.raises(TypeError, match="pass has_aux=True"):
+        ss.settle(lambda c: ({"slot": 1.0}, 2.0), {"slot": None})
