@@ -179,8 +179,7 @@ def test_arguments_reach_lax():
     assert_same_bits(ss.scan(body, 0, jnp.zeros(0)), jax.lax.scan(body, 0, jnp.zeros(0)))
     dynamic = jax.jit(lambda n: ss.fori_loop(1, n, lambda i, c: c + i, i8(0)))
     assert_same_bits(dynamic(i32(4)), i8(6))
-    Out = collections.namedtuple("Out", "carry y")
-    assert ss.scan(lambda c, x: Out(c + x, x), 0, jnp.ones(2)).carry == 2
+    assert ss.scan(lambda c, x: [c + x, None], 0, jnp.ones(2)) == [2, None]
 
 
 @every_loop

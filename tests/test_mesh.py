@@ -58,7 +58,8 @@ def shrink(tx):
 @pytest.mark.parametrize("options", SETTINGS)
 def test_adam_compiles_once_with_no_collective(kind, options):
     mesh, tx = mesh_of(kind), ss.stabilize(optax.adam(0.125), **options)
-    params = [put(jnp.ones((256, 256), bf16), mesh, *spec) for spec in (("d",), (None, "d"))]
+    rows, columns = jnp.ones((512, 128), bf16), jnp.ones((128, 512), bf16)
+    params = [put(rows, mesh, "d"), put(columns, mesh, None, "d")]
     step, start = jax.jit(shrink(tx)), (params, tx.init(params))
     (params, _), compiles = run_counting(step, start)
     assert compiles == 1

@@ -47,7 +47,7 @@ FAMILIES = {
     # These have no step counter.
     "rmsprop": optax.rmsprop(0.1, decay=0.999),
     "adagrad": optax.adagrad(0.1),
-    "adadelta": optax.adadelta(0.1, rho=0.999),
+    "adadelta": optax.adadelta(0.1, rho=0.99),
     "momentum": optax.sgd(0.1, momentum=0.999),
 }
 

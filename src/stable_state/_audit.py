@@ -4,28 +4,24 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import PyTree
 
 from ._audit_report import Audit, Row
 from ._compat import enable_x64
 from ._errors import PrecisionWarning, check_callable
-from ._mixes import KEYWORD_SETS, MIXES, Loss, Mix, state_drifts
+from ._mixes import KEYWORD_SETS, MIXES, Keywords, Loss, Mix, state_drifts
 from ._optimizer import check_optimizer, stabilize
 from ._stalls import stalled_leaves
 from ._tracing import trace
-from ._types import aval_of, is_half, is_inexact
+from ._types import Optimizer, aval_of, is_half, is_inexact
 
 _QUIET_SECONDS = 3.0
 
 
-def audit(
-    tx: optax.GradientTransformation | optax.MultiSteps, params: PyTree, *, loss: Loss | None = None
-) -> Audit:
+def audit(tx: Optimizer, params: PyTree, *, loss: Loss | None = None) -> Audit:
     """Reports whether an optimizer's state is stable, drifts or crashes under each dtype mix.
 
     Where the state is in half precision, it also runs a small copy of the parameters beside
@@ -60,7 +56,7 @@ def audit(
     return Audit(tuple(rows))
 
 
-def _keywords(tx: Any, params: PyTree, loss: Loss | None) -> tuple[str, ...]:
+def _keywords(tx: Optimizer, params: PyTree, loss: Loss | None) -> Keywords:
     """The fewest extra arguments with which the optimizer runs."""
     for keywords in KEYWORD_SETS:
         if _is_stable(stabilize(tx), params, loss, MIXES[0], keywords):
@@ -68,7 +64,7 @@ def _keywords(tx: Any, params: PyTree, loss: Loss | None) -> tuple[str, ...]:
     return ()
 
 
-def _examine(tx: Any, params: PyTree, loss: Loss | None, mix: Mix, keywords: Any) -> Row:
+def _examine(tx: Optimizer, params: PyTree, loss: Loss | None, mix: Mix, keywords: Keywords) -> Row:
     try:
         drifts = tuple(state_drifts(tx, params, loss, mix, keywords))
         row = Row(mix.name, "drifts" if drifts else "stable", drifts)
@@ -88,7 +84,9 @@ def _examine(tx: Any, params: PyTree, loss: Loss | None, mix: Mix, keywords: Any
     return row
 
 
-def _is_stable(tx: Any, params: PyTree, loss: Loss | None, mix: Mix, keywords: Any) -> bool:
+def _is_stable(
+    tx: Optimizer, params: PyTree, loss: Loss | None, mix: Mix, keywords: Keywords
+) -> bool:
     try:
         with enable_x64(mix.x64):
             return not state_drifts(tx, params, loss, mix, keywords)

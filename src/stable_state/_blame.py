@@ -45,7 +45,9 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
     inputs = dict(zip(array_paths(traced.arguments), graph.inputs, strict=True))
     outputs = dict(zip(array_paths(traced.result), graph.outputs, strict=True))
     named = {
-        node: Operand("argument" if at.idx else "carry", _type(node), names[at.idx], tuple(keys))
+        node: Operand(
+            "argument" if at.idx else "carry", _type(node), names[int(at.idx)], tuple(keys)
+        )
         for (at, *keys), node in inputs.items()
     }
     carry = {o.keys: node for node, o in named.items() if o.source == "carry"}

@@ -13,6 +13,7 @@ import jax
 from jaxtyping import PyTree
 
 from ._cast import OnDrift
+from ._compat import jit_is_disabled
 from ._convert import widen
 from ._diff import Comparison, compare
 from ._errors import Suspect
@@ -66,7 +67,7 @@ class Body:
         if not comparison.changes and not comparison.mismatches:
             return new
         suspect = Suspect(lambda *a: self._step(*a)[0], (carry, *map(unpack, args)), self._names)
-        if jax.config.jax_disable_jit:  # a Python loop, in which nothing promotes the carry
+        if jit_is_disabled():  # a Python loop, in which nothing promotes the carry
             if self._guard.on_drift == "cast":
                 comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
             return self._guard.hold_loosely(comparison, suspect, free)

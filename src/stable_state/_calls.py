@@ -7,18 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 from jaxtyping import PyTree
 
 from ._dtypes import floats_like, promote, same_form
 from ._frozen import Frozen, without_float0
 from ._steps import own_containers, split_pair
-from ._types import aval_of, is_python_scalar
+from ._types import Optimizer, aval_of, is_python_scalar
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    tx: optax.GradientTransformation
+    tx: Optimizer
     grads: PyTree
     state: PyTree
     params: PyTree

@@ -42,6 +42,18 @@ def varying_argument(axes: frozenset[Any]) -> dict[str, Any]:
     return {"manual_axis_type": _ManualAxisType(varying=axes)} if _ManualAxisType else {"vma": axes}
 
 
+def typeof(value: Any) -> Any:
+    """`jax.typeof`, which in older JAX drops the varying axes of a `ShapeDtypeStruct`."""
+    aval = jax.typeof(value)
+    if not _ManualAxisType and getattr(value, "vma", None):
+        return aval.update(vma=frozenset(value.vma))
+    return aval
+
+
+def jit_is_disabled() -> bool:
+    return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def make_varying(x: Array, axes: frozenset[Any]) -> Array:
     names = tuple(sorted(axes, key=str))
     return _pcast(x, names, to="varying") if _pcast else _newest("jax.lax.pvary")(x, names)

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike, Bool, Int, PyTree
 
 from ._bodies import Body, run
 from ._cast import OnDrift
+from ._compat import jit_is_disabled
 from ._diff import compare, one_level
 from ._errors import Suspect, check_callable, check_choice
 from ._memo import memo_of
@@ -129,7 +130,7 @@ def _wrapped(
     check_callable(name, function)
     if on_drift != "cast":
         check_choice("on_drift", on_drift, "cast", "raise")
-    memo = None if jax.config.jax_disable_jit else memo_of(function)
+    memo = None if jit_is_disabled() else memo_of(function)
     if memo is None:
         return wrap(lambda: function, on_drift), function
     entry = memo.get((wrap, on_drift))

@@ -1,20 +1,20 @@
 """The common mixes of dtypes, and how to trace an optimizer under one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import PyTree
 
 from ._diff import Drift, compare
 from ._dtypes import floats_like
 from ._pairing import default_grads
 from ._tracing import trace
-from ._types import Kind, aval_of, type_of
+from ._types import Kind, Optimizer, aval_of, type_of
 
 Loss = Callable[[PyTree], Any]
+Keywords = tuple[str, ...]
 
 
 class Mix(NamedTuple):
@@ -70,7 +70,7 @@ def retyped(tree: PyTree, dtype: Any) -> PyTree:
 
 
 def extra_arguments(
-    keywords: Sequence[str], loss: Loss, params: PyTree, grads: PyTree, mix: Mix
+    keywords: Keywords, loss: Loss, params: PyTree, grads: PyTree, mix: Mix
 ) -> dict[str, Any]:
     def value_fn(p: PyTree) -> Any:
         return jnp.asarray(loss(p)).astype(mix.loss)
@@ -86,11 +86,11 @@ def extra_arguments(
 
 
 def state_drifts(
-    tx: optax.GradientTransformation,
+    tx: Optimizer,
     params: PyTree,
     loss: Loss | None,
     mix: Mix,
-    keywords: Sequence[str],
+    keywords: Keywords,
 ) -> list[Drift]:
     """How one update changes the types of the state. Raises whatever the optimizer raises."""
 

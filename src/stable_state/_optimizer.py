@@ -9,18 +9,14 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from ._cast import OnDrift
 from ._options import Rounding, UpdatesLike, parse_options
+from ._types import Optimizer
 from ._update import init_state, update_state
 
-Optimizer = TypeVar(
-    "Optimizer",
-    optax.GradientTransformationExtraArgs,
-    optax.GradientTransformation,
-    optax.MultiSteps,
-)
+Tx = TypeVar("Tx", bound=Optimizer)
 
 
 def stabilize(
-    tx: Optimizer,
+    tx: Tx,
     *,
     on_drift: OnDrift = "cast",
     updates_like: UpdatesLike = "params",
@@ -28,7 +24,7 @@ def stabilize(
     rounding: Rounding = "nearest",
     key: PRNGKeyArray | int | None = None,
     check_values: bool = False,
-) -> Optimizer:
+) -> Tx:
     """Wraps an optimizer so that `update` returns state of the type it was given.
 
     Args:
@@ -72,9 +68,11 @@ def stabilize(
         vars(stable).update(init=init, update=update)
         return stable
     # The class decides whether `chain` forwards extra arguments, so it is kept.
-    if isinstance(tx, optax.GradientTransformationExtraArgs):
-        return optax.GradientTransformationExtraArgs(init, update)
-    return optax.GradientTransformation(init, update)
+    takes_extras = isinstance(tx, optax.GradientTransformationExtraArgs)
+    kind: Any = (
+        optax.GradientTransformationExtraArgs if takes_extras else optax.GradientTransformation
+    )
+    return kind(init, update)
 
 
 def check_optimizer(tx: Any) -> None:

@@ -8,8 +8,10 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import PyTree
 
-from ._diff import Drift
-from ._types import aval_of, is_concrete
+from ._convert import widen
+from ._diff import Drift, Keys
+from ._rules import join_varying
+from ._types import aval_of, is_concrete, type_of
 
 
 def place_beside(state: PyTree, params: PyTree) -> PyTree:
@@ -21,6 +23,24 @@ def place_beside(state: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x: jax.device_put(x, home) if is_concrete(x) and not x.committed else x, state
     )
+
+
+def vary_beside(state: PyTree, params: PyTree) -> PyTree:
+    """In `shard_map`, makes each parameter's state as per-device as the parameter is.
+
+    `jnp.full` never does that by itself, nor in older JAX does `jnp.zeros_like`.
+    """
+    if not any(isinstance(x, Tracer) and type_of(x).varying for x in jax.tree.leaves(params)):
+        return state
+    types = {keys: type_of(x) for keys, x in jax.tree.leaves_with_path(params)}
+
+    def vary(keys: Keys, leaf: Any) -> Any:
+        param = next((types[keys[i:]] for i in range(len(keys) + 1) if keys[i:] in types), None)
+        if param is None or param.shape != getattr(leaf, "shape", None):
+            return leaf
+        return widen(leaf, join_varying(type_of(leaf), param))
+
+    return jax.tree.map_with_path(vary, state)
 
 
 def place_like(x: Any, like: Any) -> Any:
@@ -40,7 +60,7 @@ def place_like(x: Any, like: Any) -> Any:
     return jax.device_put(x, home)
 
 
-def placements(tree: PyTree) -> dict[tuple[Any, ...], tuple[Sharding, bool, int]]:
+def placements(tree: PyTree) -> dict[Keys, tuple[Sharding, bool, int]]:
     """Where each array lives, in a form that outlasts its donation."""
     leaves = jax.tree.leaves_with_path(tree)
     found = {keys: x if is_concrete(x) else jnp.asarray(x) for keys, x in leaves if aval_of(x)}

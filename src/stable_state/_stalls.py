@@ -1,29 +1,25 @@
 """Measuring which state leaves stall in half precision, against a float32 run."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import PyTree
 
-from ._mixes import Mix, extra_arguments, retyped
+from ._mixes import Keywords, Mix, extra_arguments, retyped
 from ._optimizer import stabilize
 from ._pairing import default_grads
 from ._storage import half_precision_paths
 from ._tracing import trace
-from ._types import aval_of
+from ._types import Optimizer, aval_of
 
 # The gradient is 1, then falls to 1/8. Both are exact in every float dtype.
 _STEPS, _FALLEN = 2000, 0.125
 _TOLERANCE = 0.2
 
 
-def stalled_leaves(
-    tx: optax.GradientTransformation, params: PyTree, mix: Mix, keywords: Sequence[str]
-) -> tuple[str, ...]:
+def stalled_leaves(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> tuple[str, ...]:
     """The half-precision leaves whose mean magnitude ends far from that of float32 state."""
     small = _small_copy(tx, retyped(params, mix.params))
     narrow = half_precision_paths(trace(stabilize(tx).init, small).result)
@@ -42,7 +38,7 @@ def stalled_leaves(
     return tuple("state" + jax.tree_util.keystr(keys) for keys in narrow if stalls(keys))
 
 
-def _small_copy(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+def _small_copy(tx: Optimizer, params: PyTree) -> PyTree:
     """Shrinks each axis, but not so far that Adafactor and the like change their layout."""
 
     def shrunk(most: int) -> PyTree:
@@ -60,9 +56,7 @@ def _small_copy(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
     return shrunk(4) if layout(shrunk(4)) == layout(params) else shrunk(128)
 
 
-def _run(
-    tx: optax.GradientTransformation, structs: PyTree, mix: Mix, keywords: Sequence[str]
-) -> dict[Any, Any]:
+def _run(tx: Optimizer, structs: PyTree, mix: Mix, keywords: Keywords) -> dict[Any, Any]:
     """Each leaf's mean magnitude before and after the fall.
 
     The parameters stay fixed, so that their own rounding is not blamed on the state.

@@ -14,7 +14,7 @@ from ._graph import Graph
 from ._report import some
 from ._rounding import Noise
 from ._tracing import array_paths, trace
-from ._types import Kind, aval_of, dtype_of, is_half, kind_of, type_of
+from ._types import Kind, Optimizer, aval_of, dtype_of, is_half, kind_of, type_of
 
 
 class StochasticState(NamedTuple):
@@ -49,7 +49,7 @@ _FULL_PRECISION_FIELDS = {
 }
 
 
-def store_in_bf16(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> PyTree:
+def store_in_bf16(tx: Optimizer, params: PyTree, state: PyTree) -> PyTree:
     """Narrows the leaves of a new state that grow with the model and can bear it."""
     kept = _weight_copies(tx, params) | _listed_fields(state)
     kept |= _small_fixed_leaves(tx, params, state)
@@ -68,7 +68,7 @@ def half_precision_paths(state: PyTree) -> list[Keys]:
     return [keys for keys, x in items if aval_of(x) is not None and is_half(dtype_of(x))]
 
 
-def warn_if_narrowed_by(params: PyTree, tx: optax.GradientTransformation, state: PyTree) -> None:
+def warn_if_narrowed_by(params: PyTree, tx: Optimizer, state: PyTree) -> None:
     """Warns of state that is half precision only because the parameters are."""
     if not any(is_half(dtype_of(leaf)) for leaf in jax.tree.leaves(params)):
         return
@@ -87,7 +87,7 @@ def warn_if_narrowed_by(params: PyTree, tx: optax.GradientTransformation, state:
         )
 
 
-def _weight_copies(tx: optax.GradientTransformation, params: PyTree) -> set[Keys]:
+def _weight_copies(tx: Optimizer, params: PyTree) -> set[Keys]:
     """The leaves whose first value is computed from the parameters' values."""
     traced = trace(tx.init, params)
     graph = Graph(traced.jaxpr)
@@ -110,9 +110,7 @@ def _listed_fields(state: PyTree, prefix: Keys = ()) -> set[Keys]:
     return found
 
 
-def _small_fixed_leaves(
-    tx: optax.GradientTransformation, params: PyTree, state: PyTree
-) -> set[Keys]:
+def _small_fixed_leaves(tx: Optimizer, params: PyTree, state: PyTree) -> set[Keys]:
     """The leaves that a model twice the size would not enlarge, such as coefficients."""
     doubled = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct([2 * n for n in type_of(x).shape], dtype_of(x)), params

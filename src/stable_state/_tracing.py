@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import PyTree
 
+from . import _compat
 from ._types import aval_of, type_of
 
 
@@ -26,7 +27,7 @@ def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace:
     def flat_function(*arrays: Any) -> list[Any]:
         filled = list(leaves)
         for position, array in zip(positions, arrays, strict=True):
-            filled[position] = array
+            filled[position] = _as_varying_as(array, leaves[position])
         result = function(*jax.tree.unflatten(treedef, filled))
         results.append(jax.tree.map(abstract, result))
         return [leaf for leaf in jax.tree.leaves(result) if aval_of(leaf) is not None]
@@ -43,3 +44,9 @@ def array_paths(tree: PyTree) -> list[tuple[Any, ...]]:
 
 def abstract(leaf: Any) -> Any:
     return leaf if aval_of(leaf) is None else type_of(leaf).struct()
+
+
+def _as_varying_as(tracer: Any, leaf: Any) -> Any:
+    """Older JAX traces a `ShapeDtypeStruct` without its varying axes."""
+    missing = _compat.varying_axes(aval_of(leaf)) - _compat.varying_axes(tracer.aval)
+    return _compat.make_varying(tracer, missing) if missing else tracer

@@ -8,10 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.core import ShapedArray, Tracer
 from jax.sharding import NamedSharding
 
 from . import _compat
+
+Optimizer = optax.GradientTransformation | optax.MultiSteps
 
 
 class Kind(enum.IntEnum):
@@ -97,7 +100,7 @@ def aval_of(leaf: object) -> ShapedArray | None:
     if type(aval) is ShapedArray:
         return aval
     try:
-        aval = jax.typeof(leaf)
+        aval = _compat.typeof(leaf)
     except (TypeError, ValueError):
         return None
     return aval if isinstance(aval, ShapedArray) else None

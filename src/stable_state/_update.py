@@ -19,19 +19,17 @@ from ._errors import DriftError, Suspect
 from ._frozen import Frozen, explain_missing_state, trainable
 from ._options import Options, check_available
 from ._pairing import counterparts
-from ._placement import place_beside
+from ._placement import place_beside, vary_beside
 from ._retry import run_update
 from ._rounding import Noise, next_noise, round_stochastically, start_noise
 from ._rules import join_varying
 from ._scheduling import one_parameter_at_a_time
 from ._steps import caller_can_widen
 from ._storage import StochasticState, store_in_bf16, warn_if_narrowed_by
-from ._types import Kind, aval_of, dtype_of, float_bits, is_python_scalar
+from ._types import Kind, Optimizer, aval_of, dtype_of, float_bits, is_python_scalar
 
 
-def init_state(
-    tx: optax.GradientTransformation, options: Options, key: Any, params: PyTree
-) -> optax.OptState:
+def init_state(tx: Optimizer, options: Options, key: Any, params: PyTree) -> optax.OptState:
     check_available(options.state_dtype)
     floats, dtype = trainable(params), options.compute_dtype
     if dtype is None:
@@ -42,13 +40,14 @@ def init_state(
         state = promote(_strong(tx.init(floats)), dtype)
     if options.stores_bf16:
         state = store_in_bf16(tx, floats, state)
+    state = vary_beside(state, floats)
     if options.rounding == "stochastic":
         state = StochasticState(state, start_noise(key))
     return place_beside(state, params)
 
 
 def update_state(
-    tx: optax.GradientTransformation,
+    tx: Optimizer,
     options: Options,
     grads: PyTree,
     state: optax.OptState,

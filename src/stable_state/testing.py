@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 from jaxtyping import PyTree
 
 from ._compiles import Recompile, find_recompile
@@ -15,7 +14,7 @@ from ._pairing import default_grads
 from ._report import MOST_LISTED, Record, count, listing
 from ._steps import Step, argument_names, carry_only
 from ._tracing import trace
-from ._types import is_inexact
+from ._types import Optimizer, is_inexact
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 
@@ -34,7 +33,7 @@ def assert_carry_invariant(step: Step, carry: PyTree, *args: Any, has_aux: bool 
 
 
 def assert_state_invariant(
-    tx: optax.GradientTransformation | optax.MultiSteps,
+    tx: Optimizer,
     params: PyTree,
     grads: PyTree = None,
     **extra_args: Any,

@@ -71,7 +71,9 @@ def test_bf16_storage_follows_the_float32_run(name):
         return iterate(step, (params, tx.init(params)), 30)[0]
 
     bare = OPTIMIZERS[name](RATE)
+    # Muon scales the weakest direction of this ill-conditioned momentum, and its noise, up to 1.
+    tolerance = 0.1 if name == "muon" else 0.05
     got, want = trained(ss.stabilize(bare, **STOCHASTIC)), trained(ss.stabilize(bare))
     for leaf, start in parameters(f32).items():
         moved = float(jnp.abs(want[leaf] - start).max())
-        assert_close(got[leaf], want[leaf], atol=0.05 * moved + 1e-6)
+        assert_close(got[leaf], want[leaf], atol=tolerance * moved + 1e-6)
