@@ -1,8 +1,8 @@
 """Each measure returns three cells: the baseline, the `astype` workaround, stable_state."""
 
 import collections
-import functools
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ WRAPPERS = (lambda tx: tx, with_astype, ss.stabilize)
 
 
 def each_wrapper(rival):
-    return [functools.partial(rival, wrap) for wrap in WRAPPERS]
+    return [partial(rival, wrap) for wrap in WRAPPERS]
 
 
 def leaves(count, shape=(8,), dtype=f32):
@@ -55,11 +55,11 @@ def compiled_operations():
     return [f"{bare.total()} ops", *("same" if o == bare else f"{o.total()} ops" for o in others)]
 
 
-def tracing(dtype):
+def tracing(dtype, rate=1e-3):
     params = leaves(300, dtype=dtype)
 
     def rival(wrap):
-        tx = wrap(optax.adam(1e-3))
+        tx = wrap(optax.adam(rate))
         state = tx.init(params)
         return lambda: jax.make_jaxpr(lambda *args: tx.update(*args))(params, state, params)
 
@@ -73,7 +73,7 @@ def eager_update(dtype):
         state = tx.init(params)
         return lambda: tx.update(params, state, params)
 
-    rivals = [functools.partial(rival, wrap(optax.adam(1e-3))) for wrap in WRAPPERS]
+    rivals = [partial(rival, wrap(optax.adam(1e-3))) for wrap in WRAPPERS]
     return race(rivals, rounds=60, repeats=10)
 
 
@@ -88,7 +88,7 @@ def eager_scan():
         return cast_back(new, carry), y
 
     calls = (jax.lax.scan, body), (jax.lax.scan, body_with_astype), (ss.scan, body)
-    rivals = [lambda call=call: functools.partial(*call, init, xs) for call in calls]
+    rivals = [lambda call=call: partial(*call, init, xs) for call in calls]
     return race(rivals, rounds=60, repeats=100)
 
 
@@ -126,7 +126,7 @@ def narrow_adam_time(param_dtype):
         carry[:] = step(*carry, grads)
         return carry
 
-    runs = [functools.partial(advance, *setup) for setup in narrow_adam(param_dtype)]
+    runs = [partial(advance, *setup) for setup in narrow_adam(param_dtype)]
     return race([lambda run=run: run for run in runs], rounds=25, repeats=3)
 
 
@@ -150,21 +150,22 @@ def scaling(function):
     return race([lambda: rival(10_000), None, lambda: rival(100_000)], rounds=15)
 
 
-def _with(measure, argument):
-    return functools.partial(measure, argument)
-
-
 ALL = {
     "Compiled step when nothing drifts": (compiled_operations, "same", "same"),
-    "Tracing `update`, 300 leaves": (_with(tracing, f32), "1.15x", "1.02x"),
-    "Tracing `update`, 300 bf16 leaves": (_with(tracing, bf16), "1.15x", "1.02x"),
-    "Eager `update`, 30 leaves": (_with(eager_update, f32), "1.15x", "1.02x"),
-    "Eager `update`, 30 bf16 leaves": (_with(eager_update, bf16), "1.15x", "1.02x"),
+    "Tracing `update`, 300 leaves": (partial(tracing, f32), "1.15x", "1.02x"),
+    "Tracing `update`, 300 bf16 leaves": (partial(tracing, bf16), "1.15x", "1.02x"),
+    "Tracing `update`, 300 bf16 leaves, custom schedule": (
+        partial(tracing, bf16, lambda step: 1e-3),
+        "1.15x",
+        "1.02x",
+    ),
+    "Eager `update`, 30 leaves": (partial(eager_update, f32), "1.15x", "1.02x"),
+    "Eager `update`, 30 bf16 leaves": (partial(eager_update, bf16), "1.15x", "1.02x"),
     "Repeated eager `scan` call": (eager_scan, "1.25x", "1.05x"),
     "First three jitted L-BFGS steps": (first_lbfgs_steps, "0.6x", "0.5x"),
-    "Adam step, stochastic bf16 state": (_with(narrow_adam_time, f32), "1.5x", "1.0x"),
-    "Adam step, bf16 state and weights": (_with(narrow_adam_time, bf16), "1.5x", "1.0x"),
+    "Adam step, stochastic bf16 state": (partial(narrow_adam_time, f32), "1.5x", "1.0x"),
+    "Adam step, bf16 state and weights": (partial(narrow_adam_time, bf16), "1.5x", "1.0x"),
     "Memory of the Adam step": (narrow_adam_memory, "0.7x", "0.5x"),
-    "`diff`, 100,000 leaves against 10,000": (_with(scaling, ss.diff), "12x", "10x"),
-    "`cast_like`, 100,000 leaves against 10,000": (_with(scaling, ss.cast_like), "12x", "10x"),
+    "`diff`, 100,000 leaves against 10,000": (partial(scaling, ss.diff), "12x", "10x"),
+    "`cast_like`, 100,000 leaves against 10,000": (partial(scaling, ss.cast_like), "12x", "10x"),
 }

@@ -1,7 +1,7 @@
 """What stable_state costs beside bare optax and `lax`, and beside the `astype` workaround.
 
-    python benchmarks/run.py            # everything
-    python benchmarks/run.py scan eager # the measures whose names contain these words
+python benchmarks/run.py            # everything
+python benchmarks/run.py scan eager # the measures whose names contain these words
 """
 
 import platform

@@ -26,7 +26,7 @@ def race(rivals, rounds, repeats=1):
         return statistics.median(a / b for a, b in zip(times[rival], baseline, strict=True))
 
     ratios = [f"{ratio(rival):.2f}x" if rival else "" for rival in rivals[1:]]
-    return [f"{statistics.median(baseline) * 1e3:.3g} ms", *ratios]
+    return [f"{statistics.median(baseline) * 1e3:.4g} ms", *ratios]
 
 
 def _time(function, repeats):

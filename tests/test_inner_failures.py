@@ -52,6 +52,19 @@ def test_cured_with_side_effects_once_a_step(wrap):
     assert_close(w, 0.5, atol=0.01)
 
 
+def test_a_side_effect_in_a_callable_pytree_happens_once():
+    calls = []
+
+    def rate(count):
+        jax.debug.callback(calls.append, count)
+        return 1.0
+
+    schedule = optax.scale_by_schedule(jax.tree_util.Partial(rate))
+    two_steps(ss.stabilize(optax.chain(schedule, guarded())), jax.jit)
+    jax.effects_barrier()
+    assert len(calls) == 2
+
+
 @eager_and_jit
 @pytest.mark.parametrize("options", [{}, {"state_dtype": f32}, STOCHASTIC])
 def test_cured_when_the_optimizer_pins_a_dtype(wrap, options):

@@ -111,6 +111,13 @@ def test_cast_like_restores_placement(kind):
             assert x.sharding.is_equivalent_to(like[name].sharding, x.ndim)
 
 
+def test_cast_like_frees_what_the_template_leaves_uncommitted():
+    like = [jnp.ones(2), jax.random.key(0)]
+    cast = ss.cast_like(jax.device_put(like, jax.devices()[1]), like)
+    assert_same_bits(cast, like)
+    assert not any(x.committed for x in cast)
+
+
 def test_explicit_sharding_is_part_of_the_type():
     mesh = mesh_of(AxisType.Explicit)
     rows, columns = put(jnp.ones((4, 4)), mesh, "d"), put(jnp.ones((4, 4)), mesh, None, "d")

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -59,9 +59,9 @@ def make_varying(x: Array, axes: frozenset[Any]) -> Array:
     return _pcast(x, names, to="varying") if _pcast else _newest("jax.lax.pvary")(x, names)
 
 
-def is_staged(leaf: object) -> bool:
-    """Whether operations on `leaf` are being recorded in a jaxpr rather than run."""
-    return isinstance(leaf, DynamicJaxprTracer)
+def any_staged(leaves: Iterable[object]) -> bool:
+    """Whether operations on these leaves are being recorded in a jaxpr rather than run."""
+    return DynamicJaxprTracer in map(type, leaves)
 
 
 def trace_then_inline(thunk: Callable[[], T]) -> T:

@@ -1,6 +1,8 @@
 """Two trees to `Drift` records."""
 
+import contextlib
 import dataclasses
+import gc
 import reprlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
@@ -79,8 +81,13 @@ class Comparison:
         if self.mismatches:
             return self.mismatches
         changes = self.changes if changes is None else changes
-        paths = jtu.tree_leaves_with_path(self.tree) if changes else []
-        return [_type_drift(paths[i][0], before, after, self.root) for i, before, after in changes]
+        if not changes:
+            return []
+        with _collector_paused():
+            paths = jtu.tree_leaves_with_path(self.tree)
+            drifts = [_type_drift(paths[i][0], old, new, self.root) for i, old, new in changes]
+            del paths  # or the collector would wake to them
+        return drifts
 
     def retarget(self, target: Callable[[Change], LeafType]) -> "Comparison":
         """The same comparison, with each changed leaf held to `target(change)` instead."""
@@ -106,13 +113,27 @@ def diff(before: PyTree, after: PyTree) -> tuple[Drift, ...]:
     >>> ss.diff({"n": jnp.int32(0), "w": 1.0}, {"n": jnp.float32(0.5), "w": 2.0})
     (Drift(['n']: int32[] -> float32[]),)
     """
-    return tuple(compare(before, after).drifts())
+    with _collector_paused():
+        return tuple(compare(before, after).drifts())
 
 
 def one_level(node: PyTree) -> tuple[list[tuple[Keys, Any]], Any]:
     """The children of `node` with their keys, and the treedef of that level alone."""
     visits = iter([False])  # the first node asked about is `node` itself
     return jtu.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Paths are small objects with no cycles. Collecting among them would double the time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _changes(old_leaves: list[Any], new_leaves: list[Any]) -> list[Change] | None:

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ._convert import widen
 from ._diff import Drift, Keys
@@ -55,9 +56,11 @@ def place_like(x: Any, like: Any) -> Any:
     pinned = getattr(like, "committed", True)
     if not is_concrete(x):
         return jax.device_put(x, home) if pinned else jnp.asarray(x)
-    if (x.committed or not pinned) and _equivalent(x.sharding, home, x.ndim):
+    if x.committed == pinned and _equivalent(x.sharding, home, x.ndim):
         return x
-    return jax.device_put(x, home)
+    if pinned or type_of(x).weak_type or not x.is_fully_addressable:
+        return jax.device_put(x, home)
+    return _uncommitted(x)
 
 
 def placements(tree: PyTree) -> dict[Keys, tuple[Sharding, bool, int]]:
@@ -78,6 +81,14 @@ def moved(before: dict[Any, Any], after: dict[Any, Any], *, or_committed: bool) 
             texts = _describe(old, was_committed), _describe(new, committed)
             drifts.append(Drift(keys, *texts, ("placement",), "carry"))
     return drifts
+
+
+def _uncommitted(x: Array) -> Array:
+    """`jit` compiles apart for committed arrays, and only a trip to the host undoes that."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = _uncommitted(jax.random.key_data(x))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return jnp.asarray(np.asarray(x))
 
 
 def _is_committed(leaf: Any) -> bool:

@@ -20,6 +20,7 @@ from ._diff import compare
 from ._dtypes import floats_like, is_narrower
 from ._errors import DriftError, drift_error
 from ._memo import memo_of
+from ._purity import is_stock_optax
 from ._tracing import trace
 
 Result = tuple[PyTree, PyTree]
@@ -75,8 +76,13 @@ def _first_to_succeed(run: Callable[[Attempt], Any]) -> Any:
 
 
 def _in_trace(call: Call) -> tuple[Result, Call]:
+    # Inlining adds about 40% to the tracing time, so it is spared where nothing could repeat.
+    harmless = is_stock_optax(call.tx, call.args, call.extra)
+
     def run(attempt: Attempt) -> tuple[Result, Call]:
         used, statics = attempt(call), []
+        if harmless:
+            return used(), used
 
         def arrays() -> Result:
             dynamic, static = eqx.partition(used(), eqx.is_array)

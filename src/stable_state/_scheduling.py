@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ._compat import is_staged
-from ._types import is_half
+from ._types import dtype_of, is_half
 
 _SMALLEST = 1 << 16  # elements; below this a copy is cheaper than a `cond`
 
@@ -45,11 +44,11 @@ def _never(leaves: list[Array], turn: Float[Array, ""]) -> tuple[list[Array], Ar
 
 def _by_parameter(leaves: list[Any], grads: PyTree) -> list[list[int]]:
     """State repeats the parameters' tree, so leaves of one shape recur in one order."""
-    sharing = collections.Counter(jnp.shape(grad) for grad in jax.tree.leaves(grads))
+    sharing = collections.Counter(getattr(grad, "shape", ()) for grad in jax.tree.leaves(grads))
     seen: collections.Counter[Any] = collections.Counter()
     groups = collections.defaultdict(list)
     for position, leaf in enumerate(leaves):
-        if is_staged(leaf) and is_half(leaf.dtype) and sharing[leaf.shape]:
+        if is_half(dtype_of(leaf)) and sharing[leaf.shape]:
             if math.prod(leaf.shape) >= _SMALLEST:
                 groups[leaf.shape, seen[leaf.shape] % sharing[leaf.shape]].append(position)
             seen[leaf.shape] += 1

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from ._calls import Call
 from ._cast import OnDrift, enforce
-from ._compat import is_staged
+from ._compat import any_staged
 from ._convert import Narrow, astype
 from ._diff import Change, Comparison, compare
 from ._dtypes import promote, with_dtypes
@@ -66,7 +66,7 @@ def update_state(
     frozen = Frozen(grads, params, all_float_arrays=all_float_arrays)
     others = jax.tree.leaves((state, extra))
     dtypes.update(getattr(leaf, "dtype", None) for leaf in others)
-    staged = any(map(is_staged, others)) or any(map(is_staged, tensors))
+    staged = any_staged(others + tensors)
 
     given = call = Call(tx, frozen.grads, state, frozen.params, args, extra, frozen)
     if options.stores_bf16 and staged:
