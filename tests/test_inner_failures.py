@@ -1,5 +1,8 @@
 """Mixed dtypes that make an optimizer raise inside its own `update`."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -82,6 +85,18 @@ def test_an_unrelated_error_surfaces_as_itself(wrap, kind):
         with pytest.raises(kind, match="my own mistake") as caught:
             two_steps(ss.stabilize(tx), wrap)
         assert type(caught.value) is kind
+
+
+@eager_and_jit
+def test_a_failed_attempt_leaks_nothing(wrap):
+    tx = ss.stabilize(optax.chain(before(lambda _: None), guarded()))
+    w, grads = jnp.zeros(2, bf16), jnp.ones(2)
+    with jax.checking_leaks():
+        wrap(lambda g: tx.update(g, tx.init(w), w))(grads)
+    reference = weakref.ref(grads)
+    del grads
+    gc.collect()
+    assert reference() is None
 
 
 def test_an_optimizer_that_needs_concrete_values():

@@ -130,6 +130,11 @@ def test_a_model_rides_along(loop, mode):
     assert_close(x, model(model(model(jnp.ones(2)))), atol=1e-6)
 
 
+def test_a_token_in_the_carry():
+    body = lambda _, c: (jax.lax.after_all(c[0]), c[1] + 1)
+    assert jax.jit(lambda: ss.fori_loop(0, 2, body, (jax.lax.create_token(), 0))[1])() == 2
+
+
 def test_non_arrays_in_xs_and_ys():
     body = lambda c, x: (x["f"](c + x["w"]), (c, "label"))
     end, (ys, label) = ss.scan(body, f32(0), {"f": jnp.negative, "w": jnp.ones(2)})
@@ -211,6 +216,19 @@ def test_the_body_is_not_kept_alive(run):
     reference = weakref.ref(body)
     run(body)
     del body
+    gc.collect()
+    assert reference() is None
+
+
+@every_loop
+def test_widening_a_chain_leaks_nothing(loop):
+    def run(w):
+        loop(ss, lambda c: (c[0] + c[1], c[1] + c[2], c[2] + w.sum()))((0, 0, 0))
+        return w
+
+    with jax.checking_leaks():
+        jax.jit(run)(jnp.ones(2))
+    reference = weakref.ref(run(jnp.ones(2)))
     gc.collect()
     assert reference() is None
 

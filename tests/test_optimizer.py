@@ -170,10 +170,10 @@ def test_extra_arguments_are_forwarded_or_rejected():
         lambda _: (), lambda g, s, p=None, **extra: seen.update(extra) or (g, s)
     )
     batch, model = jnp.ones(7, bf16), eqx.nn.Identity()
-    ss.stabilize(spy, state_dtype=f32).update(jnp.ones(2), (), batch=batch, model=model, n=3)
+    ss.stabilize(spy, state_dtype=f32).update(jnp.ones(2), (), batch=batch, model=model, n=10**30)
     assert seen["batch"] is batch
     assert seen["model"] is model
-    assert seen["n"] == 3
+    assert seen["n"] == 10**30
     plain = ss.stabilize(optax.scale(2.0))
     for dtype in f32, bf16:
         with pytest.raises(TypeError, match="vaule"):

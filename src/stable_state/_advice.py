@@ -1,10 +1,10 @@
 """The words for each kind of drift: what is at stake, and what to do."""
 
 from ._diff import Drift
-from ._rules import Refusal, loses_precision, only_strengthened, refusal_of
+from ._rules import Refusal, loses_precision, refusal_of
 from ._types import Kind, LeafType
 
-_SETTLE = "stable_state.settle(step, carry, ...)"
+_SETTLE = "stable_state.settle(...)"
 _LOST = {
     Kind.COMPLEX: "the imaginary part",
     Kind.FLOAT: "the fraction",
@@ -35,8 +35,8 @@ def stake(drift: Drift) -> str:
 def remedy(drift: Drift) -> str:
     if "placement" in drift.changes:
         return (
-            "start it where it ends up (jax.device_put), or pin it with jit's out_shardings "
-            "or jax.lax.with_sharding_constraint"
+            "start it where it ends up (stable_state.stabilize does, for counters), or pin it\n"
+            "with jit's out_shardings or jax.lax.with_sharding_constraint"
         )
     match refusal_of(drift), drift.after:
         case None, _:
@@ -55,7 +55,7 @@ def remedy(drift: Drift) -> str:
             return f"start it as {_KINDS[kind]}, or call {_SETTLE}"
         case Refusal.VARYING, _:
             return f"reduce it (jax.lax.pmean), or start it per-device with {_SETTLE}"
-    return f"start it at its final shape ({_SETTLE} broadcasts), or write into a fixed-size buffer"
+    return "start it at its final shape, or write into a buffer of fixed size"
 
 
 def _repair(drift: Drift) -> str:
@@ -69,11 +69,14 @@ def _repair(drift: Drift) -> str:
         if coarse:
             return "use stable_state.stabilize(tx, state_dtype=jnp.float32)"
         return 'use stable_state.stabilize(tx), with on_drift="cast"'
-    if only_strengthened(before, after) or (isinstance(before, LeafType) and before.weak_type):
-        return f"start it as an array with an explicit dtype, or call {_SETTLE}"
+    if isinstance(before, LeafType) and before.weak_type:
+        return (
+            f"start it as an array with an explicit dtype, or call {_SETTLE};\n"
+            "for optimizer state, use stable_state.stabilize(tx)"
+        )
     if coarse:
         return (
-            f"start it wide with {_SETTLE}, or cast it back with .astype; for optimizer "
-            "state, use stable_state.stabilize(tx, state_dtype=jnp.float32)"
+            f"start it wide with {_SETTLE}, or cast it back with .astype;\n"
+            "for optimizer state, use stable_state.stabilize(tx, state_dtype=jnp.float32)"
         )
     return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"

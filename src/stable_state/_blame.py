@@ -112,7 +112,7 @@ class _Search:
             for node in reversed(users)
             if node.equations and any(s.marks & own and not is_wrong(s) for s in node.inputs)
         ]
-        # Meeting a value that an earlier line widened is an effect, so that line goes first.
+        # Farthest from the output first: later lines may only be meeting what it widened.
         sites = tuple(dict.fromkeys(s for node in culprits if (s := self._site(node))))
         return Cause(sites, self._partner(culprits[0], users, is_wrong) if culprits else None)
 

@@ -2,9 +2,10 @@
 
 `lax` traces a body, promotes the weak leaves of the carry, and traces once more. The body
 stays out of the way on the first pass. If the initial carry needs more than that (a chain of
-weak leaves, or a leaf that turns per-device), it raises `Unsettled`, and `run` starts again.
+weak leaves, or a leaf that turns per-device), it says so, and `run` starts again.
 """
 
+import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,19 +26,41 @@ from ._types import Kind, LeafType, aval_of, type_of
 T = TypeVar("T")
 
 
-class Unsettled(Exception):
-    def __init__(self, targets: dict[int, LeafType]) -> None:
-        self.targets = targets  # the types that the initial carry needs, by position
+_requests: contextvars.ContextVar[list["_Unsettled"]] = contextvars.ContextVar("requests")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unsettled:
+    """Returned in place of the carry, so that `lax` refuses the loop.
+
+    An exception would be simpler, but JAX caches no trace that raised, and never frees the
+    arrays that it closed over. This node reports to `run` whenever it is built, which `lax`
+    does again from a cached trace, to describe the mismatch.
+    """
+
+    targets: tuple[tuple[int, LeafType], ...]  # the types the initial carry needs, by position
+
+    def __post_init__(self) -> None:
+        _requests.get([]).append(self)
+
+
+jax.tree_util.register_dataclass(_Unsettled, data_fields=[], meta_fields=["targets"])
 
 
 def run(loop: Callable[[PyTree], T], init: PyTree) -> T:
     """Calls `loop` on the packed initial carry, widened until the body accepts it."""
     packed = pack(init, note_weak=True)
     while True:
+        requests: list[_Unsettled] = []
+        token = _requests.set(requests)
         try:
             return loop(packed)
-        except Unsettled as signal:
-            targets = signal.targets
+        except TypeError:
+            if not requests:
+                raise
+        finally:
+            _requests.reset(token)
+        targets = dict(requests[-1].targets)
         # From the original values, so that 0.1 does not reach float32 by way of bf16.
         leaves, treedef = jax.tree.flatten(init)
         leaves = [widen(x, targets[i]) if i in targets else x for i, x in enumerate(leaves)]
@@ -51,15 +74,12 @@ class Body:
         self._step = step
         self._names = ("carry", *names)
         self._guard = CarryGuard(f"the carry of {loop}", on_drift)
-        # JAX caches no trace that raised, so the signals are remembered here.
-        self._signals: dict[Any, dict[int, LeafType]] = {}
 
     def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, Any]:
-        if self._signals and (targets := self._signals.get(_signature(packed, args))):
-            raise Unsettled(targets)
         with widening_caller():
             new, aux = self._step(own_containers(unpack(packed)), *map(unpack, args))
-            return repack(self._hold(packed, args, new), packed), aux
+            new = self._hold(packed, args, new)
+        return new if type(new) is _Unsettled else repack(new, packed), aux
 
     def _hold(self, packed: PyTree, args: Any, new: PyTree) -> PyTree:
         carry, free = unpack(packed), weak_positions(packed)
@@ -75,8 +95,7 @@ class Body:
         if _lax_will_promote(comparison, leaves, free):
             return new
         if self._guard.on_drift == "cast" and (targets := _targets(comparison, leaves, free)):
-            self._signals[_signature(packed, args)] = targets
-            raise Unsettled(targets)
+            return _Unsettled(tuple(targets.items()))
         return self._guard.hold(comparison, suspect)
 
 
@@ -109,8 +128,3 @@ def _targets(
         return {}
     types = {i: type_of(x) for i, x in enumerate(leaves) if aval_of(x) is not None}
     return {i: t for i, t in types.items() if i in free or t.varying} | wider
-
-
-def _signature(*trees: PyTree) -> tuple[Any, ...]:
-    leaves, treedef = jax.tree.flatten(trees)
-    return treedef, *map(jax.typeof, leaves)

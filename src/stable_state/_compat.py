@@ -3,14 +3,12 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jaxtyping import Array
-
-T = TypeVar("T")
 
 
 def _newest(*names: str) -> Any:
@@ -64,9 +62,9 @@ def any_staged(leaves: Iterable[object]) -> bool:
     return DynamicJaxprTracer in map(type, leaves)
 
 
-def trace_then_inline(thunk: Callable[[], T]) -> T:
-    """Traces `thunk` on its own, so that it leaves nothing in the jaxpr if it raises."""
-    return jax.jit(thunk, inline=_Inline.JAX_EARLY if _Inline else True)()
+def inlined_jit(function: Callable[..., Any]) -> Any:
+    """A `jit` whose equations are spliced into the enclosing jaxpr."""
+    return jax.jit(function, inline=_Inline.JAX_EARLY if _Inline else True)
 
 
 def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:

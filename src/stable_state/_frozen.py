@@ -90,7 +90,7 @@ def explain_missing_state(error: Exception, grads: PyTree, state: PyTree) -> Non
 
 
 def _make_it_a_float(drifts: list[Drift]) -> DriftError:
-    leaves = [f"{d.path} ({d.before}, with a {d.after} gradient)" for d in drifts]
+    leaves = [f"{d.path} ({d.before}, gradient {d.after})" for d in drifts]
     return DriftError(
         f"only float parameters can be trained: {some(leaves, MOST_LISTED)}. An integer would "
         "drop the fraction of every update. Make it a float before calling init, or freeze it "

@@ -52,7 +52,8 @@ def block(members: Sequence[Record], most: int) -> str:
     lines = [f"  {leaf_line(record)}" for record in members[:most]]
     if len(members) > most:
         lines.append(f"  ... and {len(members) - most:,} more with the same cause")
-    lines += [f"      {line}" for line in (*cause_lines(members[0]), members[0].remedy)]
+    notes = [*cause_lines(members[0]), *members[0].remedy.splitlines()]
+    lines += [f"      {line}" for line in notes]
     return "\n".join(lines)
 
 

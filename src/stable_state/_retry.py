@@ -26,6 +26,8 @@ from ._tracing import trace
 Result = tuple[PyTree, PyTree]
 Attempt = Callable[[Call], Call]
 
+_OTHER_TYPE_ERRORS = (DriftError, jax.errors.JAXTypeError)
+
 
 def run_update(
     call: Call, dtypes: set[Any], *, staged: bool, may_cure: bool
@@ -63,64 +65,76 @@ def _promoted_as_init_would(call: Call) -> Call:
 _ATTEMPTS: tuple[Attempt, ...] = (lambda call: call, _promoted_as_init_would, _promoted)
 
 
-def _first_to_succeed(run: Callable[[Attempt], Any]) -> Any:
-    errors = []
-    for attempt in _ATTEMPTS:
-        try:
-            return run(attempt)
-        except (DriftError, jax.errors.JAXTypeError):
-            raise
-        except TypeError as error:
-            errors.append(error)
-    raise errors[1]  # what is still wrong once the dtypes agree
-
-
 def _in_trace(call: Call) -> tuple[Result, Call]:
-    # Inlining adds about 40% to the tracing time, so it is spared where nothing could repeat.
-    harmless = is_stock_optax(call.tx, call.args, call.extra)
-
-    def run(attempt: Attempt) -> tuple[Result, Call]:
-        used, statics = attempt(call), []
-        if harmless:
-            return used(), used
-
-        def arrays() -> Result:
-            dynamic, static = eqx.partition(used(), eqx.is_array)
-            statics.append(static)
-            return dynamic
-
-        return eqx.combine(_compat.trace_then_inline(arrays), statics[0]), used
-
-    return _first_to_succeed(run)
+    # Tracing apart adds about 45% to the time, so it is spared where nothing could repeat.
+    run = _outcome if is_stock_optax(call.tx, call.args, call.extra) else _outcome_apart
+    for attempt in _ATTEMPTS:
+        outcome = run(used := attempt(call))
+        if not isinstance(outcome, type):
+            return outcome, used
+        if not _may_be_dtypes(outcome):
+            return used(), used  # raises again, now with the user's own traceback
+    return _last_word(call)
 
 
 def _eagerly(call: Call, may_cure: bool) -> tuple[Result, Call]:
-    def run(attempt: Attempt) -> tuple[Result, Call]:
-        used = attempt(call)
-        if used is not call and not may_cure:
-            raise _would_have_promoted(call)
-        return used(), used
-
-    def rehearse(attempt: Attempt) -> Attempt:
-        trace(lambda: attempt(call)())
-        return attempt
-
     # A rehearsal costs as much as the update, so its verdict is kept for the same dtypes.
     memo = memo_of(getattr(call.tx.update, "__self__", call.tx.update))
     memo = {} if memo is None else memo
     leaves = jax.tree.leaves((call.grads, call.state, call.params, call.extra))
     key = (_default_float(), *(getattr(leaf, "dtype", None) for leaf in leaves))
-    if key not in memo:
-        try:
-            memo[key] = _first_to_succeed(rehearse)
-        except Exception as error:
-            if type(error) is not TypeError:  # it may only need concrete values
-                return _first_to_succeed(run)
-            try:
-                return run(_ATTEMPTS[0])
-            except TypeError:
-                raise error from None
-    return run(memo[key])
+    attempt = memo.get(key) or next(
+        (a for a in _ATTEMPTS if not _fails_in_rehearsal(a(call))), None
+    )
+    if attempt is None:  # tracing itself may be what it objects to
+        outcome = _outcome(call)
+        return _last_word(call) if isinstance(outcome, type) else (outcome, call)
+    used = attempt(call)
+    if used is not call and not may_cure:
+        raise _would_have_promoted(call)
+    result = used()
+    memo[key] = attempt
+    return result, used
+
+
+def _last_word(call: Call) -> tuple[Result, Call]:
+    """Lets the optimizer raise whatever is still wrong once the dtypes agree."""
+    used = _promoted_as_init_would(call)
+    return used(), used
+
+
+def _outcome(call: Call) -> Result | type[Exception]:
+    """The result, or the class of the error.
+
+    No error may leave a trace of ours: JAX never frees what an aborted trace closed over.
+    """
+    try:
+        return call()
+    except Exception as error:
+        return type(error)
+
+
+def _outcome_apart(call: Call) -> Result | type[Exception]:
+    """Like `_outcome`, but a failure leaves nothing in the enclosing jaxpr."""
+    statics = []
+
+    @_compat.inlined_jit
+    def arrays() -> PyTree:
+        dynamic, static = eqx.partition(_outcome(call), eqx.is_array)
+        statics.append(static)
+        return dynamic
+
+    arrays.trace()
+    return statics[0] if isinstance(statics[0], type) else eqx.combine(arrays(), statics[0])
+
+
+def _fails_in_rehearsal(call: Call) -> bool:
+    outcome = trace(lambda: _outcome(call)).result
+    return isinstance(outcome, type) and _may_be_dtypes(outcome)
+
+
+def _may_be_dtypes(error: type[Exception]) -> bool:
+    return issubclass(error, TypeError) and not issubclass(error, _OTHER_TYPE_ERRORS)
 
 
 def _would_have_promoted(call: Call) -> DriftError:

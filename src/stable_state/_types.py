@@ -99,16 +99,20 @@ def aval_of(leaf: object) -> ShapedArray | None:
     aval = getattr(leaf, "aval", None)  # ten times faster than `jax.typeof`
     if type(aval) is ShapedArray:
         return aval
-    try:
-        aval = _compat.typeof(leaf)
-    except (TypeError, ValueError):
-        return None
+    aval = _jax_type(leaf)
     return aval if isinstance(aval, ShapedArray) else None
 
 
 def is_traceable(leaf: object) -> bool:
     """Whether `leaf` can be an operand: an array or scalar, but also a token or a ref."""
-    return aval_of(leaf) is not None or isinstance(leaf, Tracer) or hasattr(leaf, "aval")
+    return _jax_type(leaf) is not None
+
+
+def _jax_type(leaf: object) -> Any:
+    try:
+        return _compat.typeof(leaf)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def is_concrete(leaf: object) -> bool:
