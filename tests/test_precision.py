@@ -60,7 +60,7 @@ def test_stochastic_state_tracks_float32(name):
 
 def test_nearest_stalls_and_float32_state_does_not():
     tx = optax.scale_by_adam()
-    assert_close(history(ss.stabilize(tx, state_dtype=bf16), bf16)[1], 0.25, atol=0.26)
+    assert_close(history(ss.stabilize(tx, state_dtype=bf16), bf16)[1], 0.25)
     assert_close(history(ss.stabilize(tx, state_dtype=f32), bf16), history(tx, f32))
     assert history(tx, f32)[1, 0] > 0.9
 

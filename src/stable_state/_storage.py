@@ -81,7 +81,7 @@ def warn_if_narrowed_by(params: PyTree, tx: Optimizer, state: PyTree) -> None:
         names = ["state" + jax.tree_util.keystr(keys) for keys in narrow]
         warn_precision(
             f"optimizer state is in half precision because the parameters are: {some(names, 5)}. "
-            "Running averages stall there (Adam's second moment stops at 0.5 in bfloat16). Pass "
+            "Running averages stall there (in bfloat16, Adam's second moment stops moving). Pass "
             "state_dtype=jnp.float32 to stabilize or, to keep the memory saving, "
             'state_dtype=jnp.bfloat16, rounding="stochastic", key=0.'
         )

@@ -1,0 +1,58 @@
+import doctest
+import inspect
+import re
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import optax
+import pytest
+from pages import ROOT, check_page
+
+import stable_state as ss
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+FUNCTIONS = {name: f for name in ss.__all__ if inspect.isfunction(f := getattr(ss, name))}
+FUNCTIONS |= {f"testing.{name}": getattr(ss.testing, name) for name in ss.testing.__all__}
+
+
+# The integrations page needs other libraries, and runs with their tests.
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text() and "integrations" not in p]
+)
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_page(page):
+    check_page(page)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_docstring(name):
+    names = {"ss": ss, "jnp": jnp, "optax": optax}
+    test = doctest.DocTestParser().get_doctest(FUNCTIONS[name].__doc__, names, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_api_page_has_the_signature(name):
+    signature = inspect.signature(FUNCTIONS[name])
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    text = str(inspect.Signature(plain)).replace("'", '"')
+    assert f"`{name}{text}`" in (ROOT / "docs/api.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    targets = re.findall(r"\]\(([\w./-]+)[)#]", (ROOT / page).read_text())
+    assert [
+        target for target in targets if not (ROOT / page).parent.joinpath(target).exists()
+    ] == []
+
+
+def test_quickstart():
+    command = [sys.executable, ROOT / "examples/quickstart.py"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.count("stabilize(tx): reaches [ 1. -2.]") == 2
+    assert "stabilize(tx): compiles once" in output
+    assert output.count("FAILS") == (3 if optax.__version__ == "0.2.4" else 2)
