@@ -138,13 +138,25 @@ def narrow_adam_memory():
     return [f"{baseline / 2**20:.0f} MiB", *(f"{size / baseline:.2f}x" for size in others)]
 
 
-def scaling(function):
+def layers(values):
+    return [
+        dict(zip("abcdefghij", values[i : i + 10], strict=True)) for i in range(0, len(values), 10)
+    ]
+
+
+def one_dict(values):
+    return {f"leaf{i}": value for i, value in enumerate(values)}
+
+
+def scaling(function, arrange=layers):
     """One leaf in ten has drifted."""
     same, copy, wide = jnp.ones(2, bf16), jnp.zeros(2, bf16), jnp.ones(2, f32)
 
     def rival(count):
-        like = {f"leaf{i}": same for i in range(count)}
-        tree = {name: copy if i % 10 else wide for i, name in enumerate(like)}
+        like, tree = (
+            arrange([same] * count),
+            arrange([copy if i % 10 else wide for i in range(count)]),
+        )
         return lambda: len(function(tree, like))
 
     return race([lambda: rival(10_000), None, lambda: rival(100_000)], rounds=15)
@@ -167,5 +179,6 @@ ALL = {
     "Adam step, bf16 state and weights": (partial(narrow_adam_time, bf16), "1.5x", "1.0x"),
     "Memory of the Adam step": (narrow_adam_memory, "0.7x", "0.5x"),
     "`diff`, 100,000 leaves against 10,000": (partial(scaling, ss.diff), "12x", "10x"),
+    "`diff`, the same in one flat dict": (partial(scaling, ss.diff, one_dict), "12x", "10x"),
     "`cast_like`, 100,000 leaves against 10,000": (partial(scaling, ss.cast_like), "12x", "10x"),
 }

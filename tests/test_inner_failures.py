@@ -99,6 +99,12 @@ def test_a_failed_attempt_leaks_nothing(wrap):
     assert reference() is None
 
 
+def test_an_unrelated_error_about_none():
+    tx = ss.stabilize(optax.GradientTransformation(lambda _: None, lambda g, s, p: (g * p, s)))
+    with pytest.raises(TypeError, match="NoneType"):
+        tx.update(jnp.ones(2), None)
+
+
 def test_an_optimizer_that_needs_concrete_values():
     seen = []
     two_steps(ss.stabilize(before(lambda g: seen.append(float(g[0])))), lambda f: f)

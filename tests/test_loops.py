@@ -103,6 +103,13 @@ def test_refusals(loop, mode, step, message):
 
 
 @every_loop
+def test_a_python_zero_is_not_blamed_beside_a_real_fault(loop):
+    with pytest.raises(ss.DriftError) as caught:
+        loop(ss, lambda c: (c[0] + f32(1), 1.0))((0, None))
+    assert [drift.before for drift in caught.value.drifts] == ["None"]
+
+
+@every_loop
 @with_and_without_jit
 def test_raise(loop, mode):
     with mode():

@@ -52,8 +52,11 @@ class Audit:
 
     def __repr__(self) -> str:
         table = [_HEADER, *((r.mix, r.verdict, str(len(r.stalls) or ""), r.cure) for r in self)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+        widths = [max(map(len, column)) for column in columns]
+        lines = [
+            "   ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)
+        ]
         mixes: dict[str, list[str]] = {}
         for row in self.rows:
             for detail in _details(row):

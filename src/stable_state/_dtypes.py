@@ -1,4 +1,4 @@
-"""Changing the float dtypes of whole trees, for the optimizer's own needs."""
+"""Changing the dtypes of a whole tree, where there is no second tree to cast it like."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ._cast import enforce
+from ._convert import astype
 from ._diff import Change, Comparison
-from ._types import Kind, aval_of, dtype_of, float_bits, kind_of, type_of
+from ._types import Kind, aval_of, dtype_of, float_bits, is_python_scalar, kind_of, type_of
 
 
 def with_dtypes(tree: PyTree, choose: Callable[[int, Any], Any], root: str = "") -> Comparison:
@@ -44,6 +45,15 @@ def promote(tree: PyTree, dtype: Any) -> PyTree:
         return jnp.dtype(jnp.complex128) if kind_of(own) == Kind.COMPLEX else dtype
 
     return recast(tree, choose)
+
+
+def made_strong(tree: PyTree) -> PyTree:
+    def strengthen(leaf: Any) -> Any:
+        aval = aval_of(leaf)
+        weak = aval is not None and (aval.weak_type or is_python_scalar(leaf))
+        return astype(leaf, dtype_of(leaf)) if weak else leaf
+
+    return jax.tree.map(strengthen, tree)
 
 
 def floats_like(tree: PyTree, like: PyTree) -> PyTree:

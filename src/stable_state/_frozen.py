@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import PyTree
 
 from ._diff import Drift, Keys
@@ -21,6 +22,11 @@ def trainable(params: PyTree) -> PyTree:
     if all(map(is_inexact, jax.tree.leaves(params))):
         return params
     return jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, params)
+
+
+def default_grads(params: PyTree) -> PyTree:
+    """A stand-in for the gradients of `params`: the float leaves that a loss would see."""
+    return trainable(params.fast if isinstance(params, optax.LookaheadParams) else params)
 
 
 def without_float0(tree: PyTree) -> PyTree:
@@ -74,16 +80,17 @@ class Frozen:
         return _fill(updates, {k: jnp.zeros_like(x) for k, x in self._zero_updates.items()})
 
 
-def explain_missing_state(error: Exception, grads: PyTree, state: PyTree) -> None:
+def explain_missing_state(error: Exception, grads: PyTree, state: PyTree, params: PyTree) -> None:
     """Raises `DriftError` if `error` came of a gradient for a leaf that `init` froze."""
     if "None" not in str(error):
         return
     empty = [keys for keys, x in jax.tree.leaves_with_path(state, is_leaf=is_none) if x is None]
-    endings = {keys[start:] for keys in empty for start in range(len(keys) + 1)}
+    endings = {keys[start:] for keys in empty if keys for start in range(len(keys) + 1)}
+    pairs = zip(jax.tree.leaves_with_path(grads), counterparts(grads, params), strict=True)
     drifts = [
         Drift(keys, "no state", type_of(grad), ("structure",), "grads")
-        for keys, grad in jax.tree.leaves_with_path(grads)
-        if keys in endings and aval_of(grad) is not None
+        for (keys, grad), param in pairs
+        if keys in endings and aval_of(grad) is not None and not is_inexact(param)
     ]
     if drifts:
         raise _make_it_a_float(drifts) from error

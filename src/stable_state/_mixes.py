@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from ._diff import Drift, compare
 from ._dtypes import floats_like
-from ._pairing import default_grads
+from ._frozen import default_grads
 from ._tracing import trace
 from ._types import Kind, Optimizer, aval_of, type_of
 

@@ -3,10 +3,7 @@
 from typing import Any
 
 import jax
-import optax
 from jaxtyping import PyTree
-
-from ._types import is_inexact
 
 
 def counterparts(tree: PyTree, other: PyTree) -> list[Any]:
@@ -26,10 +23,3 @@ def counterparts(tree: PyTree, other: PyTree) -> list[Any]:
         if any(leaf is not None for leaf in found):
             return found
     return [None] * len(paths)
-
-
-def default_grads(params: PyTree) -> PyTree:
-    """A stand-in for the gradients of `params`: the float leaves that a loss would see."""
-    if isinstance(params, optax.LookaheadParams):
-        params = params.fast
-    return jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, params)

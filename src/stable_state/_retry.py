@@ -66,7 +66,7 @@ _ATTEMPTS: tuple[Attempt, ...] = (lambda call: call, _promoted_as_init_would, _p
 
 
 def _in_trace(call: Call) -> tuple[Result, Call]:
-    # Tracing apart adds about 45% to the time, so it is spared where nothing could repeat.
+    # Tracing apart adds a third or more to the time, so it is spared where nothing could repeat.
     run = _outcome if is_stock_optax(call.tx, call.args, call.extra) else _outcome_apart
     for attempt in _ATTEMPTS:
         outcome = run(used := attempt(call))

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from ._frozen import default_grads
 from ._mixes import Keywords, Mix, extra_arguments, retyped
 from ._optimizer import stabilize
-from ._pairing import default_grads
 from ._storage import half_precision_paths
 from ._tracing import trace
 from ._types import Optimizer, aval_of

@@ -11,7 +11,7 @@ import jax
 from jaxtyping import PyTree
 
 from ._cast import OnDrift, enforce
-from ._diff import Change, Comparison, compare, diff, one_level
+from ._diff import Change, Comparison, Drift, compare, diff, one_level
 from ._errors import Suspect, drift_error, warn_precision
 from ._report import count, some
 from ._rules import join_dtypes, loses_precision
@@ -99,6 +99,9 @@ class CarryGuard:
     _warned: set[Change] = dataclasses.field(default_factory=set)
 
     def hold(self, comparison: Comparison, suspect: Suspect) -> PyTree:
+        if comparison.mismatches:  # the promotion of a Python scalar is no part of that fault
+            faults = [drift for drift in comparison.mismatches if not _is_promotion(drift)]
+            comparison = dataclasses.replace(comparison, mismatches=faults)
         (carry,) = enforce([comparison], self.subject, on_drift=self.on_drift, suspect=suspect)
         coarse = [c for c in comparison.changes if loses_precision(c.before, c.after)]
         if not self._warned.issuperset(coarse):
@@ -133,6 +136,11 @@ class CarryGuard:
             # A copy of a leaf that has yet to be promoted is no drift of its own.
             return enforce([loosened], self.subject, suspect=suspect)[0]
         return self.hold(loosened, suspect)
+
+
+def _is_promotion(drift: Drift) -> bool:
+    weak = getattr(drift.before, "weak_type", False)
+    return weak and {"dtype", "weak_type"}.issuperset(drift.changes)
 
 
 def _resembles(tree: PyTree, carry: PyTree) -> bool:

@@ -14,7 +14,7 @@ from ._cast import OnDrift, enforce
 from ._compat import any_staged
 from ._convert import Narrow, astype
 from ._diff import Change, Comparison, compare
-from ._dtypes import promote, with_dtypes
+from ._dtypes import made_strong, promote, with_dtypes
 from ._errors import DriftError, Suspect
 from ._frozen import Frozen, explain_missing_state, trainable
 from ._options import Options, check_available
@@ -26,18 +26,18 @@ from ._rules import join_varying
 from ._scheduling import one_parameter_at_a_time
 from ._steps import caller_can_widen
 from ._storage import StochasticState, store_in_bf16, warn_if_narrowed_by
-from ._types import Kind, Optimizer, aval_of, dtype_of, float_bits, is_python_scalar
+from ._types import Kind, Optimizer, dtype_of, float_bits
 
 
 def init_state(tx: Optimizer, options: Options, key: Any, params: PyTree) -> optax.OptState:
     check_available(options.state_dtype)
     floats, dtype = trainable(params), options.compute_dtype
     if dtype is None:
-        state = _strong(tx.init(floats))
+        state = made_strong(tx.init(floats))
         warn_if_narrowed_by(floats, tx, state)
     else:
         floats = promote(floats, dtype)
-        state = promote(_strong(tx.init(floats)), dtype)
+        state = promote(made_strong(tx.init(floats)), dtype)
     if options.stores_bf16:
         state = store_in_bf16(tx, floats, state)
     state = vary_beside(state, floats)
@@ -129,15 +129,6 @@ def _compare_updates(updates: PyTree, like: Call, options: Options) -> Compariso
     return with_dtypes(updates, lambda position, _: dtype_of(others[position]), "updates")
 
 
-def _strong(state: PyTree) -> PyTree:
-    def strengthen(leaf: Any) -> Any:
-        aval = aval_of(leaf)
-        weak = aval is not None and (aval.weak_type or is_python_scalar(leaf))
-        return astype(leaf, dtype_of(leaf)) if weak else leaf
-
-    return jax.tree.map(strengthen, state)
-
-
 def _unwrap(state: optax.OptState) -> tuple[optax.OptState, Noise]:
     if not isinstance(state, StochasticState):
         raise DriftError(
@@ -153,4 +144,4 @@ def _add_advice(error: Exception, call: Call) -> None:
     if "smallest normal float16" in str(error):
         error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) cures this.")
     elif not isinstance(error, DriftError):
-        explain_missing_state(error, call.grads, call.state)
+        explain_missing_state(error, call.grads, call.state, call.params)

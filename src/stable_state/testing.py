@@ -7,14 +7,15 @@ import jax
 from jaxtyping import PyTree
 
 from ._compiles import Recompile, find_recompile
+from ._dtypes import made_strong
 from ._errors import DriftError, check_callable, with_causes
 from ._explain import two_steps
+from ._frozen import default_grads
 from ._optimizer import check_optimizer
-from ._pairing import default_grads
 from ._report import MOST_LISTED, Record, count, listing
 from ._steps import Step, argument_names, carry_only
 from ._tracing import trace
-from ._types import Optimizer, is_inexact
+from ._types import Optimizer
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 
@@ -58,7 +59,7 @@ def assert_state_invariant(
 
     def find() -> list[Record]:
         # `optax.apply_updates` keeps each parameter's dtype, but makes it strong.
-        applied = trace(lambda p: jax.tree.map(_strong, p), params).result
+        applied = trace(made_strong, params).result
         state = trace(tx.init, params).result
         names = ("state", "grads", "params", "extra_args")
         return two_steps(
@@ -108,10 +109,6 @@ def _fail_on(subject: str, find: Callable[[], list[Record]]) -> None:
     if records:
         headline = f"{subject} changed in {count(len(records), 'place', 'places')}"
         raise AssertionError(listing(headline, records[:MOST_LISTED], len(records)))
-
-
-def _strong(leaf: Any) -> Any:
-    return leaf.astype(leaf.dtype) if is_inexact(leaf) else leaf
 
 
 def _recompile_message(found: Recompile, step: Step, args: Any, has_aux: bool) -> str:
