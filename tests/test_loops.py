@@ -138,8 +138,8 @@ def test_a_model_rides_along(loop, mode):
 
 
 def test_a_token_in_the_carry():
-    body = lambda _, c: (jax.lax.after_all(c[0]), c[1] + 1)
-    assert jax.jit(lambda: ss.fori_loop(0, 2, body, (jax.lax.create_token(), 0))[1])() == 2
+    cond, body = lambda c: c[1] < 2, lambda c: (jax.lax.after_all(c[0]), c[1] + 1)
+    assert jax.jit(lambda: ss.while_loop(cond, body, (jax.lax.create_token(), 0))[1])() == 2
 
 
 def test_non_arrays_in_xs_and_ys():
