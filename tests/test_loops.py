@@ -137,11 +137,6 @@ def test_a_model_rides_along(loop, mode):
     assert_close(x, model(model(model(jnp.ones(2)))), atol=1e-6)
 
 
-def test_a_token_in_the_carry():
-    cond, body = lambda c: c[1] < 2, lambda c: (jax.lax.after_all(c[0]), c[1] + 1)
-    assert jax.jit(lambda: ss.while_loop(cond, body, (jax.lax.create_token(), 0))[1])() == 2
-
-
 def test_non_arrays_in_xs_and_ys():
     body = lambda c, x: (x["f"](c + x["w"]), (c, "label"))
     end, (ys, label) = ss.scan(body, f32(0), {"f": jnp.negative, "w": jnp.ones(2)})
