@@ -42,6 +42,7 @@ _FULL_PRECISION_FIELDS = {
     "ScaleByZoomLinesearchState": ("grad",),
     "ScaleByBacktrackingLinesearchState": ("grad",),
     "SAMState": ("cache",),
+    "DoGState": ("init_params",),
     # Its running maximum would keep the peaks of the rounding noise.
     "ScaleByAmsgradState": ("nu",),
     "InjectHyperparamsState": ("hyperparams",),
