@@ -218,3 +218,17 @@ def test_check_values():
 def test_senseless_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ss.stabilize(optax.adam(0.1), **options).init(jnp.ones(2))
+
+
+@pytest.mark.parametrize("options", [{"state_dtype": f32}, {"state_dtype": bf16}, STOCHASTIC])
+def test_exports_with_symbolic_shapes(options):
+    tx = ss.stabilize(optax.adam(0.1), **options)
+
+    @jax.jit
+    def first_state(w):
+        return jax.tree.leaves(tx.update(w, tx.init(w), w)[1])
+
+    struct = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, columns"), f32)
+    exported = jax.export.export(first_state)([struct, struct])
+    w = list(jax.random.normal(jax.random.key(0), (2, 5, 7)))
+    assert_same_bits(exported.call(w), first_state(w))

@@ -70,7 +70,7 @@ def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
     """Each element's row-major index, made without a reshape, which could gather."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
-        index = index * _u32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+        index = index * jnp.asarray(size, _u32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     return index
 
 

@@ -49,7 +49,8 @@ def _by_parameter(leaves: list[Any], grads: PyTree) -> list[list[int]]:
     groups = collections.defaultdict(list)
     for position, leaf in enumerate(leaves):
         if is_half(dtype_of(leaf)) and sharing[leaf.shape]:
-            if math.prod(leaf.shape) >= _SMALLEST:
+            size = math.prod(leaf.shape)
+            if not jax.export.is_symbolic_dim(size) and size >= _SMALLEST:
                 groups[leaf.shape, seen[leaf.shape] % sharing[leaf.shape]].append(position)
             seen[leaf.shape] += 1
     return list(groups.values())

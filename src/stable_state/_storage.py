@@ -124,6 +124,6 @@ def _small_fixed_leaves(tx: Optimizer, params: PyTree, state: PyTree) -> set[Key
         keys
         for keys, leaf in jax.tree.leaves_with_path(state)
         if aval_of(leaf)
-        and leaf.size < _LARGE
         and leaf.shape == getattr(larger.get(keys), "shape", ())
+        and leaf.size < _LARGE  # last, as a symbolic size cannot be compared
     }
