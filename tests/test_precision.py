@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import export
 from optax import tree_utils as otu
 from support import (
     STOCHASTIC,
@@ -228,7 +229,7 @@ def test_exports_with_symbolic_shapes(options):
     def first_state(w):
         return jax.tree.leaves(tx.update(w, tx.init(w), w)[1])
 
-    struct = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, columns"), f32)
-    exported = jax.export.export(first_state)([struct, struct])
+    struct = jax.ShapeDtypeStruct(export.symbolic_shape("rows, columns"), f32)
+    exported = export.export(first_state)([struct, struct])
     w = list(jax.random.normal(jax.random.key(0), (2, 5, 7)))
     assert_same_bits(exported.call(w), first_state(w))

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import export
 from jaxtyping import Array, Float, PyTree
 
 from ._types import dtype_of, is_half
@@ -50,7 +51,7 @@ def _by_parameter(leaves: list[Any], grads: PyTree) -> list[list[int]]:
     for position, leaf in enumerate(leaves):
         if is_half(dtype_of(leaf)) and sharing[leaf.shape]:
             size = math.prod(leaf.shape)
-            if not jax.export.is_symbolic_dim(size) and size >= _SMALLEST:
+            if not export.is_symbolic_dim(size) and size >= _SMALLEST:
                 groups[leaf.shape, seen[leaf.shape] % sharing[leaf.shape]].append(position)
             seen[leaf.shape] += 1
     return list(groups.values())
