@@ -106,10 +106,8 @@ def _called_jaxpr(eqn: JaxprEqn) -> Any:
         return None  # their jaxpr combines elements or blocks; it is not the operation
     for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
         body: Any = getattr(eqn.params.get(name), "jaxpr", eqn.params.get(name))
-        if (
-            body is not None
-            and hasattr(body, "invars")
-            and ((len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars)))
+        if hasattr(body, "invars") and (
+            (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
         ):
             return body
     return None
