@@ -2,10 +2,10 @@
 
 import inspect
 
-import jax
 import jax.numpy as jnp
 import optax
 from optax import contrib
+from support import LINE_SEARCH, training_step
 
 RATE = 0.01
 
@@ -15,6 +15,15 @@ _BY_RATE = {
     "rmsprop rprop sign_sgd signum sm3 yogi",
     contrib: "acprop ademamix adopt dadapt_adamw dog dowg galore madgrad momo momo_adam muon "
     "prodigy schedule_free_adamw schedule_free_sgd simplified_ademamix sophia",
+}
+
+# The extra arguments that `update` needs, by the start of the optimizer's name.
+_KEYWORDS = {
+    "lbfgs": LINE_SEARCH,
+    "momo": ("value",),
+    "polyak": ("value",),
+    "reduce_on": ("value",),
+    "sophia": ("obj_fn",),
 }
 
 
@@ -66,18 +75,5 @@ def parameters(dtype):
 
 
 def step_of(name, tx, loss, grad_dtype):
-    def step(carry):
-        params, state = carry
-        value, grads = jax.value_and_grad(loss)(params)
-        grads = jax.tree.map(lambda g: g.astype(grad_dtype), grads)
-        extra = {}
-        if name.startswith(("lbfgs", "momo", "polyak", "reduce_on")):
-            extra["value"] = value
-        if name.startswith("lbfgs"):
-            extra |= {"grad": grads, "value_fn": loss}
-        if name == "sophia":
-            extra["obj_fn"] = loss
-        updates, state = tx.update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
-
-    return step
+    keywords = next((k for prefix, k in _KEYWORDS.items() if name.startswith(prefix)), ())
+    return training_step(tx, loss, grad_dtype, keywords)

@@ -12,9 +12,11 @@ f16, bf16, f32, f64 = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
 i8, i32 = jnp.int8, jnp.int32
 
 STOCHASTIC = {"state_dtype": bf16, "rounding": "stochastic", "key": 0}
+LINE_SEARCH = ("value", "grad", "value_fn")
 
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 narrow_state = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -73,14 +75,16 @@ def operations(function, *args):
     return list(walk(jax.make_jaxpr(function)(*args)))
 
 
-def training_step(tx, loss, grad_dtype=None, search=False):
+def training_step(tx, loss, grad_dtype=None, keywords=()):
+    """`keywords` names the extra arguments that `update` is given."""
+
     def step(carry):
         params, state = carry
         value, grads = jax.value_and_grad(loss)(params)
         if grad_dtype is not None:
             grads = jax.tree.map(lambda g: g.astype(grad_dtype), grads)
-        extra = {"value": value, "grad": grads, "value_fn": loss} if search else {}
-        updates, state = tx.update(grads, state, params, **extra)
+        extra = {"value": value, "grad": grads, "value_fn": loss, "obj_fn": loss}
+        updates, state = tx.update(grads, state, params, **{k: extra[k] for k in keywords})
         return optax.apply_updates(params, updates), state
 
     return step

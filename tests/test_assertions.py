@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import bf16, compilations, distance_to_two, f32, i32, narrow_state
+from support import bf16, compilations, distance_to_two, eager_and_jit, f32, i32, narrow_state
 
 import stable_state as ss
 from stable_state.testing import (
@@ -69,7 +69,7 @@ def test_default_gradients():
     assert_state_invariant(ss.stabilize(optax.adam(0.1)), {"w": jnp.ones(2), "n": i32(1)})
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+@eager_and_jit
 @pytest.mark.parametrize(
     ("start", "change", "cause"),
     [

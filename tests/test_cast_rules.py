@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, bf16, f16, f32, i8, i32, operations, types
+from support import assert_close, bf16, eager_and_jit, f16, f32, i8, i32, operations, types
 
 import stable_state as ss
 
@@ -148,7 +148,7 @@ def test_an_error_about_100_000_leaves_is_short(after):
     assert len(str(caught.value)) < 3000
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@eager_and_jit
 @pytest.mark.parametrize(
     ("safe", "unsafe", "source", "target", "message"),
     [
@@ -178,7 +178,7 @@ def test_check_values_sees_numpys_64_bits(value, dtype):
 
 RANKS = {"bool": 0, "int8": 1, "uint8": 1, "int32": 1, "bfloat16": 2, "float32": 2, "complex64": 3}
 SHAPES = [(), (1,), (2,), (1, 2), (2, 1), (2, 2)]
-# Written out by hand from the rules: the shapes that each shape can be given.
+# The shapes that each shape can be given. A table, so that it shares no logic with the code.
 REACHES = {
     (): SHAPES,
     (1,): [(), (1,), (2,)],

@@ -2,7 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from support import assert_close, assert_same_bits, bf16, f32, i32, operations
+from support import assert_close, assert_same_bits, bf16, eager_and_jit, f32, i32, operations
 
 import stable_state as ss
 
@@ -62,7 +62,7 @@ def test_lifting_an_all_integer_loss():
     assert_same_bits(ss.grad(lambda n: n * n, integers="lift")(i32(3)), f32(6))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@eager_and_jit
 def test_lifting_warns_if_it_rounds(wrap):
     with pytest.warns(ss.PrecisionWarning, match=r"args\[0\]"):
         wrap(ss.grad(lambda n: n * bf16(2), integers="lift"))(i32(257))

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import optax
 import pytest
 from support import (
+    LINE_SEARCH,
     STOCHASTIC,
     assert_close,
     bf16,
     distance_to_two,
+    eager_and_jit,
     f32,
     f64,
     narrow_state,
@@ -22,7 +24,6 @@ from support import (
 import stable_state as ss
 
 pytestmark = narrow_state
-eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 
 def before(action):
@@ -134,7 +135,7 @@ def test_value_fn_sees_the_models_dtype(x64, search, model, options):
 
     tx = optax.lbfgs(linesearch=getattr(optax, f"scale_by_{search}_linesearch")(10))
     tx, w = ss.stabilize(tx, **options), jnp.zeros(2, model)
-    step = jax.jit(training_step(tx, loss, search=True))
+    step = jax.jit(training_step(tx, loss, keywords=LINE_SEARCH))
     w, _ = step(step(step((w, tx.init(w)))))
     assert seen == {jnp.dtype(model)}
     assert_close(w, 2, atol=0.05)

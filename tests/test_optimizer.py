@@ -7,6 +7,7 @@ import optax
 import pytest
 from optax import tree_utils as otu
 from support import (
+    LINE_SEARCH,
     assert_close,
     assert_same_bits,
     bf16,
@@ -35,7 +36,7 @@ def custom(init, update):
 
 def test_lbfgs_in_a_checkpointed_scan(x64):
     tx, w = ss.stabilize(optax.lbfgs()), jnp.zeros(3, f64)
-    step = training_step(tx, distance_to_two, search=True)
+    step = training_step(tx, distance_to_two, keywords=LINE_SEARCH)
     body = lambda carry, _: (step(carry), None)
     (w, _), _ = eqxi.scan(body, (w, tx.init(w)), None, length=5, kind="checkpointed")
     assert_close(w, 2, atol=1e-9)
@@ -45,7 +46,7 @@ def test_lbfgs_compiles_once_where_bare_compiles_twice():
     counts = []
     for tx in optax.lbfgs(), ss.stabilize(optax.lbfgs()):
         w = jnp.zeros(3)
-        step = jax.jit(training_step(tx, distance_to_two, search=True))
+        step = jax.jit(training_step(tx, distance_to_two, keywords=LINE_SEARCH))
         counts.append(run_counting(step, (w, tx.init(w)))[1])
     assert counts == [2, 1]
 
@@ -119,7 +120,7 @@ def test_tree_utils():
 
 def test_value_and_grad_from_state():
     tx, w = ss.stabilize(optax.lbfgs()), jnp.zeros(2)
-    w, state = jax.jit(training_step(tx, distance_to_two, search=True))((w, tx.init(w)))
+    w, state = jax.jit(training_step(tx, distance_to_two, keywords=LINE_SEARCH))((w, tx.init(w)))
     value, _ = optax.value_and_grad_from_state(distance_to_two)(w, state=state)
     assert_close(value, distance_to_two(w), atol=1e-6)
 

@@ -8,6 +8,7 @@ import pytest
 from jax import export
 from optax import tree_utils as otu
 from support import (
+    LINE_SEARCH,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
@@ -148,7 +149,8 @@ def test_optimizers_with_weight_copies_track_float32(name, options):
         if name != "lookahead":
             inner = optax.lbfgs() if name == "lbfgs" else optax.contrib.schedule_free_sgd(1e-3)
             tx = ss.stabilize(inner, **options)
-            return iterate(training_step(tx, loss, search=name == "lbfgs"), (w, tx.init(w)), 60)[0]
+            step = training_step(tx, loss, keywords=LINE_SEARCH if name == "lbfgs" else ())
+            return iterate(step, (w, tx.init(w)), 60)[0]
         tx = ss.stabilize(optax.lookahead(optax.sgd(1e-3, 0.5), 5, 0.5), **options)
 
         def step(carry):
