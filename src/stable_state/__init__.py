@@ -1,15 +1,15 @@
 """Optimizer state and loop carries that keep their types."""
 
 from . import testing
-from ._audit import audit
-from ._cast import cast_like
-from ._diff import Drift, diff
-from ._errors import DriftError, PrecisionWarning
-from ._explain import explain
+from ._cast.enforce import cast_like
+from ._control.loops import fori_loop, scan, stabilize_step, while_loop
+from ._control.settle import settle
+from ._core.diff import Drift, diff
 from ._grad import grad, value_and_grad
-from ._loops import fori_loop, scan, stabilize_step, while_loop
-from ._optimizer import stabilize
-from ._settle import settle
+from ._inspect.audit import audit
+from ._inspect.explain import explain
+from ._optim.stabilize import stabilize
+from ._report.errors import DriftError, PrecisionWarning
 
 __all__ = [
     "Drift",

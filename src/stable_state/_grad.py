@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import PyTree
 
-from ._dtypes import floats_like, recast
-from ._errors import check_callable, check_choice, warn_precision
-from ._report import some
-from ._steps import split_pair
-from ._tracing import trace
-from ._types import Kind, aval_of, dtype_of, is_half, is_inexact, kind_of
+from ._cast.dtypes import floats_like, recast
+from ._core.tracing import trace
+from ._core.types import Kind, aval_of, dtype_of, is_half, is_inexact, kind_of
+from ._report.errors import check_callable, check_choice, warn_precision
+from ._report.text import join_truncated
+from ._step.calling import split_pair
 
 Integers = Literal["skip", "lift"]
 
@@ -137,6 +137,6 @@ def _warn_if_rounded(integers: dict[str, Any], dtype: Any) -> None:
 
     if names := [name for name, x in integers.items() if rounded(x)]:
         warn_precision(
-            f'integers="lift" rounds {some(names, 5)} to {dtype}, the dtype of the loss, which '
+            f'integers="lift" rounds {join_truncated(names, 5)} to {dtype}, the dtype of the loss, which '
             "does not hold every such integer. Return the loss in a wider float."
         )

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from ._compiles import Recompile, find_recompile
-from ._dtypes import made_strong
-from ._errors import DriftError, check_callable, with_causes
-from ._explain import two_steps
-from ._frozen import default_grads
-from ._optimizer import check_optimizer
-from ._report import MOST_LISTED, Record, count, listing
-from ._steps import Step, argument_names, carry_only
-from ._tracing import trace
-from ._types import Optimizer
+from ._cast.dtypes import made_strong
+from ._core.tracing import trace
+from ._core.types import Optimizer
+from ._inspect.compiles import Recompile, find_recompile
+from ._inspect.explain import two_steps
+from ._optim.frozen import default_grads
+from ._optim.stabilize import check_optimizer
+from ._report.errors import DriftError, check_callable, with_causes
+from ._report.text import MOST_LISTED, Record, count, listing
+from ._step.calling import Step, argument_names, carry_only
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 

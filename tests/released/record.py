@@ -11,7 +11,6 @@ import flax.serialization
 import jax
 import orbax.checkpoint as ocp
 from catalogue import OPTIMIZERS, RATE
-
 from released.runs import FOLDER, RUNS, advance, rounding_bits, start, stored_dtypes
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""From a drifted output back to the source line that changed it."""

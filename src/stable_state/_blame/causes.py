@@ -1,0 +1,165 @@
+"""From a drifted output back to the lines and the operand that changed its type."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.core import ShapedArray
+from jax.tree_util import keystr
+
+from .._core.diff import Drift, Keys
+from .._core.tracing import Trace, array_paths
+from .._core.types import LeafType, from_aval
+from .graph import Graph, Node
+from .sites import Site, is_explicit_cast, site_of
+
+IsWrong = Callable[[Node], bool]
+
+
+class Operand(NamedTuple):
+    """What pulled a leaf to its new type.
+
+    `source` is one of `"carry"`, `"argument"`, `"gradient"`, `"constant"`, `"computed"`,
+    `"cast"` (the code asked for the type) and `"operation"` (the operation's own result).
+    """
+
+    source: str
+    type: LeafType | None = None
+    root: str = ""  # for a carry leaf or an argument: which tree, and where in it
+    keys: Keys = ()
+
+    @property
+    def path(self) -> str:
+        return self.root + keystr(self.keys)
+
+
+class Cause(NamedTuple):
+    sites: tuple[Site, ...] = ()
+    operand: Operand | None = None
+    replaced: bool = False  # the new value is not computed from the old one
+
+
+def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) -> list[Cause]:
+    """One cause for each drift of a step's first argument. `names` names its arguments."""
+    graph = Graph(traced.jaxpr)
+    inputs = dict(zip(array_paths(traced.arguments), graph.inputs, strict=True))
+    outputs = dict(zip(array_paths(traced.result), graph.outputs, strict=True))
+    named = {
+        node: Operand(
+            "argument" if at.idx else "carry", _type(node), names[int(at.idx)], tuple(keys)
+        )
+        for (at, *keys), node in inputs.items()
+    }
+    carry = {o.keys: node for node, o in named.items() if o.source == "carry"}
+    # The last mark, which every input has, tells computed values from constants.
+    graph.mark([[carry[d.keys]] if d.keys in carry else [] for d in drifts] + [graph.inputs])
+    search = _Search(named)
+    return [
+        search.cause(outputs[drift.keys], 1 << bit, _wrong_as(drift))
+        if drift.keys in outputs and drift.keys in carry
+        else Cause()
+        for bit, drift in enumerate(drifts)
+    ]
+
+
+def _type(node: Node) -> LeafType:
+    return from_aval(node.aval)
+
+
+def _wrong_as(drift: Drift) -> IsWrong:
+    """A test for values that already have the drifted type, in its gravest aspect."""
+    aspects: dict[str, Callable[[LeafType], Any]] = {
+        "dtype": lambda t: t.dtype,
+        "shape": lambda t: t.shape,
+        "varying": lambda t: t.varying,
+        "sharding": lambda t: t.spec,
+        "weak_type": lambda t: t.weak_type,
+    }
+    aspect = next((f for name, f in aspects.items() if name in drift.changes), None)
+    if aspect is None or isinstance(drift.after, str):
+        return lambda _: False
+    wrong = aspect(drift.after)
+    return lambda node: isinstance(node.aval, ShapedArray) and aspect(_type(node)) == wrong
+
+
+def _walk_back(start: Node, follow: IsWrong) -> Iterator[tuple[Node, Node | None]]:
+    """Each value reached through values that `follow` accepts, and the value that uses it."""
+    seen = {start}
+    queue: collections.deque[tuple[Node, Node | None]] = collections.deque([(start, None)])
+    while queue:
+        node, user = queue.popleft()
+        yield node, user
+        for source in node.inputs:
+            if source not in seen and follow(source):
+                seen.add(source)
+                queue.append((source, node))
+
+
+class _Search:
+    def __init__(self, named: dict[Node, Operand]) -> None:
+        self._named = named
+        self._sites: dict[Node, Site | None] = {}
+
+    def cause(self, output: Node, own: int, is_wrong: IsWrong) -> Cause:
+        """`own` is the mark of the values that are computed from the leaf itself."""
+        if not is_wrong(output):
+            return Cause()
+        if not output.marks & own:
+            return self._replacement(output, is_wrong)
+        users = dict(_walk_back(output, lambda n: bool(n.marks & own) and is_wrong(n)))
+        culprits = [
+            node
+            for node in reversed(users)
+            if node.equations and any(s.marks & own and not is_wrong(s) for s in node.inputs)
+        ]
+        # Farthest from the output first: later lines may only be meeting what it widened.
+        sites = tuple(dict.fromkeys(s for node in culprits if (s := self._site(node))))
+        return Cause(sites, self._partner(culprits[0], users, is_wrong) if culprits else None)
+
+    def _replacement(self, output: Node, is_wrong: IsWrong) -> Cause:
+        """Blames a line only if it alone gives the new value its type."""
+        reached = list(_walk_back(output, is_wrong))
+        converted = [n for n, _ in reached if n.equations and not all(map(is_wrong, n.inputs))]
+        if converted:
+            entries = [user for n, user in reached if n in self._named and user and user.equations]
+            suspects = converted + entries
+        elif any(node in self._named for node, _ in reached):
+            suspects = []
+        else:
+            suspects = [node for node, _ in reached if node.equations]
+        sites = {self._site(node) for node in suspects}
+        found = tuple(site for site in sites if site and len(sites) == 1)
+        return Cause(found, self._origin([output], is_wrong), replaced=True)
+
+    def _partner(self, culprit: Node, users: dict[Node, Node | None], is_wrong: IsWrong) -> Operand:
+        """The operand that the converted value meets on the same line."""
+        if is_explicit_cast(culprit.equations):
+            return Operand("cast")
+        previous: Node | None = None
+        node: Node | None = culprit
+        while node and (not node.equations or self._site(node) == self._site(culprit)):
+            others = [s for s in node.inputs if s is not previous and is_wrong(s)]
+            if others and node.equations:
+                return self._origin(others, is_wrong)
+            previous, node = node, users[node]
+        return Operand("operation")
+
+    def _origin(self, values: list[Node], is_wrong: IsWrong) -> Operand:
+        """The most telling source of these values' type."""
+        fallback = Operand("constant", _type(values[0]))
+        for node, _ in _walk_back(Node(None, values), is_wrong):
+            if any("transpose(" in str(eqn.source_info.name_stack) for eqn in node.equations):
+                return Operand("gradient", _type(node))
+            if node in self._named:
+                if not node.aval.weak_type:
+                    return self._named[node]
+                if values[0].aval.weak_type:
+                    fallback = self._named[node]
+            elif node.equations and node.marks and not any(map(is_wrong, node.inputs)):
+                fallback = Operand("computed", _type(values[0]))
+        return fallback
+
+    def _site(self, node: Node) -> Site | None:
+        if node not in self._sites:
+            self._sites[node] = site_of(node.equations)
+        return self._sites[node]

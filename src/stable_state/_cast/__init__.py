@@ -1,0 +1,1 @@
+"""Giving values another type: the operations on one leaf, and `enforce` for whole trees."""

@@ -1,0 +1,1 @@
+"""How optimizer state and weights are stored, and which leaves can bear narrow storage."""

@@ -1,0 +1,1 @@
+"""Drop-in loops and branches, `stabilize_step` and `settle`."""

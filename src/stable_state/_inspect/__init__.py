@@ -1,0 +1,1 @@
+"""Tools that only look: `explain`, `audit` and `watch`."""

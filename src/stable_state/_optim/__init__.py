@@ -1,0 +1,1 @@
+"""`stabilize`. Start reading at `update.update_state`."""

@@ -1,0 +1,1 @@
+"""Drift records as text, HTML, errors and warnings."""

@@ -1,0 +1,74 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from support import bf16, f32
+
+import stable_state as ss
+
+HUGE = {"<w>": jax.ShapeDtypeStruct((100_000, 100_000), f32)}
+
+
+def rows(report):
+    return {row.mix: row for row in report}
+
+
+def test_adam_stalls_in_bf16_and_the_cure_works():
+    report = ss.audit(optax.adam(1e-3), HUGE)
+    found = rows(report)
+    assert found["f32"].sound
+    assert (found["bf16"].verdict, found["bf16"].stalls) == ("stable", ("state[0].nu['<w>']",))
+    assert found["bf16, f32 grads"].verdict == "drifts"
+    assert found["x64: f32, f64 grads"].cure == "stabilize(tx)"
+    assert str(report).endswith("recommended: stabilize(tx, state_dtype=jnp.float32)")
+    assert "&lt;w&gt;" in report._repr_html_()
+    assert "<w>" not in report._repr_html_()
+    cured = ss.audit(ss.stabilize(optax.adam(1e-3), **report.options), HUGE)
+    assert report
+    assert not cured
+    assert str(cured).endswith("nothing found")
+
+
+def test_nearest_bf16_storage_stalls_whatever_the_parameters():
+    found = rows(ss.audit(ss.stabilize(optax.scale_by_rms(0.999), state_dtype=bf16), jnp.ones(3)))
+    assert found["f32"].stalls == ("state.nu",)
+
+
+def test_a_crash_and_its_cure():
+    found = rows(ss.audit(optax.apply_if_finite(optax.scale(f32(2)), 2), jnp.ones(3)))
+    assert (found["bf16"].verdict, found["bf16"].error[:9]) == ("crashes", "TypeError")
+    assert found["bf16"].cure.startswith("stabilize(")
+
+
+def test_a_crash_with_no_cure():
+    report = ss.audit(optax.stateless(lambda g, p: 1 / 0), jnp.ones(3))
+    assert {(row.verdict, row.cure) for row in report} == {("crashes", "none found")}
+    assert "ZeroDivisionError" in str(report)
+
+
+def test_leaves_global_settings_alone(x64):
+    filters = list(warnings.filters)
+    assert not ss.audit(ss.stabilize(optax.sgd(0.1)), jnp.ones(3))
+    assert jnp.ones(1).dtype == jnp.float64
+    assert warnings.filters == filters
+
+
+def test_shows_progress_when_slow(monkeypatch, capsys):
+    monkeypatch.setattr("stable_state._inspect.audit._QUIET_SECONDS", 0)
+    ss.audit(optax.identity(), jnp.ones(3))
+    assert "audit: 11/11" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ss.audit(optax.adam, jnp.ones(2)), "optax optimizer"),
+        (lambda: ss.audit(optax.identity(), {}), "no float leaves"),
+        (lambda: ss.audit(optax.identity(), jnp.ones(2), loss=jnp.sin), "scalar"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
