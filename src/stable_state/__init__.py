@@ -1,31 +1,52 @@
 """Optimizer state and loop carries that keep their types."""
 
 from . import testing
-from ._cast.enforce import cast_like
-from ._control.loops import fori_loop, scan, stabilize_step, while_loop
+from ._cast.like import cast_like
+from ._codecs.conversion import convert_state, master_weights, plain_state
+from ._codecs.int8 import Quantized
+from ._codecs.states import PrecisionState, StochasticState
+from ._control.branches import cond, switch
+from ._control.loops import fori_loop, scan, while_loop
 from ._control.settle import settle
+from ._control.steps import stabilize_step
 from ._core.diff import Drift, diff
+from ._core.types import LeafType
 from ._grad import grad, value_and_grad
 from ._inspect.audit import audit
-from ._inspect.explain import explain
+from ._inspect.audit_report import Audit
+from ._inspect.explain import Explanation, explain
+from ._inspect.watch import watch
 from ._optim.stabilize import stabilize
-from ._report.errors import DriftError, PrecisionWarning
+from ._report.errors import DriftError, DriftWarning, PrecisionWarning
 
 __all__ = [
+    "Audit",
     "Drift",
     "DriftError",
+    "DriftWarning",
+    "Explanation",
+    "LeafType",
+    "PrecisionState",
     "PrecisionWarning",
+    "Quantized",
+    "StochasticState",
     "audit",
     "cast_like",
+    "cond",
+    "convert_state",
     "diff",
     "explain",
     "fori_loop",
     "grad",
+    "master_weights",
+    "plain_state",
     "scan",
     "settle",
     "stabilize",
     "stabilize_step",
+    "switch",
     "testing",
     "value_and_grad",
+    "watch",
     "while_loop",
 ]

@@ -1,14 +1,22 @@
-"""The only module that knows how JAX versions differ."""
+"""The only module that knows how JAX versions differ, or what JAX calls its internals."""
 
 import contextlib
+import contextvars
 import importlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.core import AbstractValue, ShapedArray
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import DynamicJaxprTracer
+from jax.sharding import PartitionSpec
 from jaxtyping import Array
+
+Axes = frozenset[Hashable]
 
 
 def _newest(*names: str) -> Any:
@@ -25,36 +33,101 @@ reshard = _newest("jax.sharding.reshard", "jax.experimental.shard.reshard")
 _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
-_stop_listening = _newest("jax.monitoring.unregister_event_duration_listener")
+_Space = getattr(getattr(jax, "memory", None), "Space", None)
+_make_user_context = _newest("jax.make_user_context")
+
+# Types
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The `shard_map` axes over which a value of this type differs between devices."""
+class AxisMarks(NamedTuple):
+    """How a value relates to the mesh axes that none of its dimensions is split over."""
+
+    varying: Axes = frozenset()
+    reduced: Axes = frozenset()
+    unreduced: Axes = frozenset()
+    unreduced_kind: Hashable = None
+
+
+def varying_axes(aval: Any) -> Axes:
     return aval.manual_axis_type.varying if _ManualAxisType else aval.vma
 
 
-def varying_argument(axes: frozenset[Any]) -> dict[str, Any]:
-    """The keyword that gives a `ShapeDtypeStruct` these varying axes."""
-    if not axes:
+def axis_marks(aval: ShapedArray) -> AxisMarks:
+    """Those of explicit axes and of `shard_map`'s manual axes, together."""
+    holders = aval.sharding.spec, getattr(aval, "manual_axis_type", None)
+    reduced, unreduced = (
+        frozenset(axis for holder in holders for axis in getattr(holder, name, None) or ())
+        for name in ("reduced", "unreduced")
+    )
+    kinds = filter(None, (getattr(holder, "unreduced_kind", None) for holder in holders))
+    return AxisMarks(varying_axes(aval), reduced, unreduced, next(kinds, None))
+
+
+def partitions(spec: PartitionSpec) -> tuple[Hashable, ...]:
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def reduction_keywords(marks: AxisMarks, among: Iterable[Hashable]) -> dict[str, Any]:
+    """The keywords that mark a `PartitionSpec` as reduced or unreduced over these axes."""
+    keywords = {name: getattr(marks, name).intersection(among) for name in ("reduced", "unreduced")}
+    if keywords["unreduced"]:
+        keywords["unreduced_kind"] = marks.unreduced_kind
+    return {name: value for name, value in keywords.items() if value}
+
+
+def manual_keywords(marks: AxisMarks, manual: Iterable[Hashable]) -> dict[str, Any]:
+    """The keyword that gives a `ShapeDtypeStruct` these marks on `shard_map`'s axes."""
+    reductions = reduction_keywords(marks, manual)
+    if not marks.varying and not reductions:
         return {}
-    return {"manual_axis_type": _ManualAxisType(varying=axes)} if _ManualAxisType else {"vma": axes}
+    if not _ManualAxisType:
+        return {"vma": marks.varying}
+    return {"manual_axis_type": _ManualAxisType(varying=marks.varying, **reductions)}
 
 
-def typeof(value: Any) -> Any:
+def typeof(value: object) -> AbstractValue:
     """`jax.typeof`, which in older JAX drops the varying axes of a `ShapeDtypeStruct`."""
     aval = jax.typeof(value)
-    if not _ManualAxisType and getattr(value, "vma", None):
-        return aval.update(vma=frozenset(value.vma))
+    if not _ManualAxisType and (varying := getattr(value, "vma", None)):
+        return aval.update(vma=frozenset(varying))
     return aval
+
+
+def make_varying(x: Array, axes: Axes) -> Array:
+    names = tuple(sorted(axes, key=str))
+    return _pcast(x, names, to="varying") if _pcast else _newest("jax.lax.pvary")(x, names)
+
+
+def memory_space(aval: object) -> str:
+    """`"device"` or `"host"`. In older JAX it is no part of the type."""
+    space = getattr(aval, "memory_space", None)
+    return "device" if space is None or space is _Space.Device else space.name.lower()
+
+
+def to_memory_space(x: Array, space: str) -> Array:
+    return jax.device_put(x, _Space[space.capitalize()])
+
+
+def explicit_layout(aval: ShapedArray) -> Hashable:
+    """The layout that newer JAX can put in a type, or `None` if the compiler chooses."""
+    layout = getattr(aval, "layout", None)
+    return layout if hasattr(layout, "major_to_minor") else None
+
+
+def axis_order(x: Any) -> tuple[int, ...] | None:
+    """The order in which the axes of a concrete or abstract array lie in memory, if it has one."""
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        return None
+    held = x.format
+    layout = getattr(held, "layout", None) or getattr(held, "device_local_layout", None)
+    return getattr(layout, "major_to_minor", None)
+
+
+# Tracing and compiling
 
 
 def jit_is_disabled() -> bool:
     return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
-
-
-def make_varying(x: Array, axes: frozenset[Any]) -> Array:
-    names = tuple(sorted(axes, key=str))
-    return _pcast(x, names, to="varying") if _pcast else _newest("jax.lax.pvary")(x, names)
 
 
 def any_staged(leaves: Iterable[object]) -> bool:
@@ -62,33 +135,121 @@ def any_staged(leaves: Iterable[object]) -> bool:
     return DynamicJaxprTracer in map(type, leaves)
 
 
-def inlined_jit(function: Callable[..., Any]) -> Any:
+def inlined_jit(function: Callable[..., object]) -> jax.stages.Wrapped:
     """A `jit` whose equations are spliced into the enclosing jaxpr."""
     return jax.jit(function, inline=_Inline.JAX_EARLY if _Inline else True)
 
 
-def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are the carry."""
-    if "num_carry" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
+class TracingFlag:
+    """A setting that changes what is traced, and so is part of `jit`'s cache key."""
+
+    def __init__(self) -> None:
+        self._value = contextvars.ContextVar("flag", default="")
+        # Older JAX has no user context, but it keys its caches on this metadata too.
+        self._cache_key = (
+            _make_user_context("") if _make_user_context else lambda v: set_xla_metadata(caller=v)
+        )
+
+    def get(self) -> str:
+        return self._value.get()
+
+    @contextlib.contextmanager
+    def set(self, value: str) -> Iterator[None]:
+        token = self._value.set(value)
+        try:
+            with self._cache_key(value):
+                yield
+        finally:
+            self._value.reset(token)
 
 
-@contextlib.contextmanager
-def watch_compilations() -> Iterator[list[float]]:
-    """Yields a list that gains the duration of each backend compilation."""
-    durations: list[float] = []
-    watching = True
+def is_compile_event(event: str) -> bool:
+    return event.endswith("backend_compile_duration")
 
-    def listener(event: str, duration_secs: float, **_: str | int) -> None:
-        if watching and event.endswith("backend_compile_duration"):
-            durations.append(duration_secs)
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield durations
-    finally:
-        watching = False  # older JAX cannot remove one listener
-        if _stop_listening:
-            _stop_listening(listener)
+# Jaxprs
+
+# Primitives that hand on their one operand's value.
+COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "pvary", "reshard", "copy"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# The functions through which a user asks for a dtype.
+CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
+# Predicates and indices choose among values, and have no say in the result's type.
+VALUE_OPERANDS = {
+    "select_n": slice(1, None),
+    "gather": slice(1),
+    "dynamic_slice": slice(1),
+    "dynamic_update_slice": slice(2),
+    **{f"scatter{op}": slice(0, 3, 2) for op in ("", "-add", "-sub", "-mul", "-min", "-max")},
+}
+
+
+class Loop(NamedTuple):
+    """Of an equation's operands, `skipped` do not reach the body; constants and carry follow."""
+
+    body: Jaxpr
+    skipped: int
+    constants: int
+    carried: int
+
+
+def branches_of(eqn: JaxprEqn) -> list[Jaxpr]:
+    branches = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
+    return [_opened(branch) for branch in branches]
+
+
+def loop_of(eqn: JaxprEqn) -> Loop | None:
+    params = eqn.params
+    if eqn.primitive.name == "while":
+        counts = params["cond_nconsts"], params["body_nconsts"], len(eqn.outvars)
+        return Loop(_opened(params["body_jaxpr"]), *counts)
+    if eqn.primitive.name != "scan":
+        return None
+    if "num_carry" in params:
+        return Loop(_opened(params["jaxpr"]), 0, params["num_consts"], params["num_carry"])
+    constants, carry, _ = params["ft_in"].unpack()
+    return Loop(_opened(params["jaxpr"]), 0, len(constants), len(carry))
+
+
+def callee_of(eqn: JaxprEqn) -> Jaxpr | None:
+    """The body of a plain call: `jit`, `checkpoint`, `shard_map` or a custom derivative."""
+    if eqn.primitive.name.startswith(("scatter", "reduce", "pallas")):
+        return None  # their jaxpr combines elements or blocks; it is not the operation
+    for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
+        body = _opened(eqn.params.get(name))
+        if hasattr(body, "invars") and (
+            (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
+        ):
+            return body
+    return None
+
+
+def _opened(jaxpr: Any) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def is_backward_pass(eqn: JaxprEqn) -> bool:
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+# Stack frames
+
+
+def begins_a_trace(function_name: str) -> bool:
+    return "trace_to_" in function_name
+
+
+def refusing_control_flow(names: list[str]) -> str | None:
+    """Which `lax` function raised over a mismatch, given JAX's own frames, outermost first."""
+    if {"_check_carry_type", "_check_branch_outputs", "_check_tree_and_avals"}.isdisjoint(names):
+        return None
+    public = {"scan", "while_loop", "fori_loop", "cond", "switch"}
+    return next((name for name in names if name in public), None)
+
+
+# Other libraries
+
+
+def flax_nnx() -> ModuleType | None:
+    """Flax is no dependency: its objects can only turn up once the user has imported it."""
+    return sys.modules.get("flax.nnx")

@@ -1,31 +1,56 @@
 """Gradients in the containers and dtypes of their arguments."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jaxtyping import PyTree
+from jax.tree_util import KeyPath, keystr
+from jaxtyping import Array, PyTree
 
 from ._cast.dtypes import floats_like, recast
+from ._core.diff import Drift
+from ._core.settings import floats_in_own_modules, setting_positions
 from ._core.tracing import trace
-from ._core.types import Kind, aval_of, dtype_of, is_half, is_inexact, kind_of
-from ._report.errors import check_callable, check_choice, warn_precision
+from ._core.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
+from ._report.errors import DriftWarning, check_callable, check_choice, warn, warn_precision
 from ._report.text import join_truncated
 from ._step.calling import split_pair
 
 Integers = Literal["skip", "lift"]
+First = TypeVar("First")
+Aux = TypeVar("Aux")
+Rest = ParamSpec("Rest")
 
 
+@overload
 def value_and_grad(
+    fun: Callable[Concatenate[First, Rest], object], *, integers: Integers = ...
+) -> Callable[Concatenate[First, Rest], tuple[Array, First]]: ...
+@overload
+def value_and_grad(
+    fun: Callable[Concatenate[First, Rest], tuple[object, Aux]],
+    *,
+    has_aux: Literal[True],
+    integers: Integers = ...,
+) -> Callable[Concatenate[First, Rest], tuple[tuple[Array, Aux], First]]: ...
+@overload
+def value_and_grad(
+    fun: Callable[..., object], *options: object, **keywords: object
+) -> Callable[..., tuple[PyTree, PyTree]]: ...
+def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Hashable] = (),
     *,
     integers: Integers = "skip",
-) -> Callable[..., tuple[Any, PyTree]]:
+    **jax_keywords: Any,
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `grad`, but returns `(value, gradient)`, or `((value, aux), gradient)`.
 
     >>> value, gradient = ss.value_and_grad(lambda w: w * w)(jnp.bfloat16(3))
@@ -37,59 +62,89 @@ def value_and_grad(
     numbers = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
     if not all(hasattr(number, "__index__") for number in numbers):
         raise TypeError(f"argnums must be an integer or a sequence of them, not {argnums!r}")
+    jax_keywords |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
+    differentiate = functools.partial(jax.value_and_grad, has_aux=True, **jax_keywords)
+    differentiate(fun)  # JAX's verdict on its keywords comes now, as it would bare
+    warned: set[KeyPath] = set()
 
     @functools.wraps(fun, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         chosen = _resolve(numbers, len(args))
-        items, treedef = jax.tree.flatten_with_path({n: args[n] for n in chosen})
+        arguments = {n: args[n] for n in chosen}
+        items, treedef = jax.tree.flatten_with_path(arguments)
         leaves = [leaf for _, leaf in items]
-        auxes = []
+        _warn_of_trained_floats(floats_in_own_modules(arguments), warned)
+        around_jax = []  # the aux's structure and non-array leaves
 
-        def loss(primals: dict[int, Any]) -> Any:
+        def loss(primals: dict[int, Leaf]) -> tuple[Leaf, dict[int, Array]]:
             filled = treedef.unflatten([primals.get(i, x) for i, x in enumerate(leaves)])
             output = fun(*(filled.get(n, arg) for n, arg in enumerate(args)), **kwargs)
-            if not has_aux:
-                if isinstance(output, tuple | list) and len(output) == 2:
-                    raise TypeError("fun returned a pair: if it is (loss, aux), pass has_aux=True")
-                return output, []
-            value, aux, _ = split_pair(output, "with has_aux=True, fun must return (loss, aux)")
-            auxes.append(jax.tree.flatten(aux))
-            return value, [x if isinstance(x, jax.Array) else None for x in auxes[-1][0]]
+            value, aux = _split(output, has_aux)
+            parts, structure = jax.tree.flatten(aux)
+            arrays = {i: x for i, x in enumerate(parts) if isinstance(x, jax.Array)}
+            around_jax[:] = structure, [None if i in arrays else x for i, x in enumerate(parts)]
+            return value, arrays
 
-        primals = {i: leaf for i, leaf in enumerate(leaves) if is_inexact(leaf)}
-        whole = {i: leaf for i, leaf in enumerate(leaves) if _is_integer(leaf)}
+        settings = setting_positions(arguments, even_if_traced=True)
+        kinds = {i: kind_of(dtype_of(x)) for i, x in enumerate(leaves) if i not in settings}
+        numeric = {i: leaves[i] for i, kind in kinds.items() if kind != Kind.OPAQUE}
+        primals = {i: x for i, x in numeric.items() if allow_int or kinds[i] >= Kind.FLOAT}
+        whole = {i: x for i, x in numeric.items() if kinds[i] == Kind.INT}
         if integers == "lift" and whole:
             dtype = _float_dtype(trace(loss, primals | whole).result[0])
             _warn_if_rounded({_name(items[i][0]): x for i, x in whole.items()}, dtype)
             primals |= recast(whole, lambda *_: dtype)
-        (value, arrays), grads = jax.value_and_grad(loss, has_aux=True)(primals)
+        (value, arrays), result = differentiate(loss)(primals)
+        grads, *logs = result if jax_keywords.get("with_logs") else (result,)
         grads = floats_like(grads, primals)  # JAX does not check what a `custom_vjp` returns
         trees = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
-        if has_aux:  # non-array leaves go around JAX
-            originals, aux_treedef = auxes[-1]
-            merged = [x if a is None else a for a, x in zip(arrays, originals, strict=True)]
-            value = value, aux_treedef.unflatten(merged)
-        gradients = tuple(trees[n] for n in chosen)
-        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
+        if has_aux:
+            structure, others = around_jax
+            value = value, structure.unflatten([arrays.get(i, x) for i, x in enumerate(others)])
+        gradient = (
+            tuple(trees[n] for n in chosen) if isinstance(argnums, Sequence) else trees[chosen[0]]
+        )
+        return value, (gradient, *logs) if logs else gradient
 
     return wrapped
 
 
+@overload
 def grad(
+    fun: Callable[Concatenate[First, Rest], object], *, integers: Integers = ...
+) -> Callable[Concatenate[First, Rest], First]: ...
+@overload
+def grad(
+    fun: Callable[Concatenate[First, Rest], tuple[object, Aux]],
+    *,
+    has_aux: Literal[True],
+    integers: Integers = ...,
+) -> Callable[Concatenate[First, Rest], tuple[First, Aux]]: ...
+@overload
+def grad(
+    fun: Callable[..., object], *options: object, **keywords: object
+) -> Callable[..., PyTree]: ...
+def grad(  # pyright: ignore[reportInconsistentOverload]
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    reduce_axes: Sequence[Hashable] = (),
     *,
     integers: Integers = "skip",
+    **jax_keywords: Any,
 ) -> Callable[..., PyTree]:
     """`jax.grad` for any pytree, with each float's gradient in that float's dtype.
 
-    Leaves that cannot be differentiated (booleans, keys, functions, strings) get `None`.
+    Leaves that cannot be differentiated (booleans, keys, functions, strings) get `None`, and
+    so do the settings of Equinox's layers, such as a dropout rate.
 
     Args:
         fun: Returns a scalar loss, or `(loss, aux)` with `has_aux=True`.
         argnums: The argument, or arguments, to differentiate.
         has_aux: Whether to return `(gradient, aux)`.
+        holomorphic, allow_int, reduce_axes, jax_keywords: As in `jax.grad`.
         integers: `"skip"` gives integer leaves `None`. `"lift"` differentiates them in the
             float dtype of the loss.
 
@@ -97,14 +152,23 @@ def grad(
     >>> ss.grad(loss)({"n": jnp.array([2]), "w": jnp.array([0.5])})
     {'n': None, 'w': Array([2.], dtype=float32)}
     """
-    both = value_and_grad(fun, argnums, has_aux, integers=integers)
+    options = argnums, has_aux, holomorphic, allow_int, reduce_axes
+    both = value_and_grad(fun, *options, integers=integers, **jax_keywords)
 
     @functools.wraps(fun, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> PyTree:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
     return wrapped
+
+
+def _split(output: PyTree, has_aux: bool) -> tuple[Leaf, PyTree]:
+    if has_aux:
+        return split_pair(output, "with has_aux=True, fun must return (loss, aux)")[:2]
+    if isinstance(output, tuple | list) and len(output) == 2:
+        raise TypeError("fun returned a pair: if it is (loss, aux), pass has_aux=True")
+    return output, None
 
 
 def _resolve(numbers: tuple[int, ...], available: int) -> list[int]:
@@ -113,23 +177,30 @@ def _resolve(numbers: tuple[int, ...], available: int) -> list[int]:
     return [int(number) % available for number in numbers]
 
 
-def _is_integer(leaf: Any) -> bool:
-    return aval_of(leaf) is not None and kind_of(dtype_of(leaf)) == Kind.INT
-
-
-def _float_dtype(loss: Any) -> Any:
+def _float_dtype(loss: Leaf) -> DType:
     dtype = dtype_of(loss)
-    if dtype is not None and kind_of(dtype) == Kind.FLOAT:
-        return dtype
-    return jax.dtypes.canonicalize_dtype(jnp.float64)
+    return dtype if dtype is not None and kind_of(dtype) == Kind.FLOAT else default_float()
 
 
-def _name(keys: tuple[Any, ...]) -> str:
-    return "args" + jax.tree_util.keystr(keys)
+def _name(keys: KeyPath) -> str:
+    return "args" + keystr(keys)
 
 
-def _warn_if_rounded(integers: dict[str, Any], dtype: Any) -> None:
-    def rounded(x: Any) -> bool:
+def _warn_of_trained_floats(paths: list[KeyPath], warned: set[KeyPath]) -> None:
+    if not warned.issuperset(paths):
+        warned.update(paths)
+        drifts = [Drift(keys, "Python float", "array", ("static",), "args") for keys in paths]
+        message = (
+            f"a Python float in a module gets a gradient, and will be trained: "
+            f"{join_truncated(list(map(_name, paths)), 5)}. equinox.filter_grad would give it "
+            "none. Make a setting a static field, with equinox.field(static=True), and a "
+            "parameter an array."
+        )
+        warn(DriftWarning(message, drifts))
+
+
+def _warn_if_rounded(integers: dict[str, Leaf], dtype: DType) -> None:
+    def rounded(x: Leaf) -> bool:
         if isinstance(x, Tracer):  # values unknown: half precision runs out at a few hundred
             return is_half(dtype) and x.dtype.itemsize > 1
         with jax.ensure_compile_time_eval():
@@ -137,6 +208,6 @@ def _warn_if_rounded(integers: dict[str, Any], dtype: Any) -> None:
 
     if names := [name for name, x in integers.items() if rounded(x)]:
         warn_precision(
-            f'integers="lift" rounds {join_truncated(names, 5)} to {dtype}, the dtype of the loss, which '
-            "does not hold every such integer. Return the loss in a wider float."
+            f'integers="lift" rounds {join_truncated(names, 5)} to {dtype}, the dtype of the loss, '
+            "which does not hold every such integer. Return the loss in a wider float."
         )

@@ -1,5 +1,5 @@
 """Pickles of format 1 name this module, so it has to stay."""
 
-from ._codecs.plan import StochasticState
+from ._codecs.states import StochasticState
 
 __all__ = ["StochasticState"]

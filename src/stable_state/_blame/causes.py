@@ -2,14 +2,15 @@
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from jax.core import ShapedArray
-from jax.tree_util import keystr
+from jax.tree_util import KeyPath, keystr
 
-from .._core.diff import Drift, Keys
-from .._core.tracing import Trace, array_paths
-from .._core.types import LeafType, from_aval
+from .. import _compat
+from .._core.diff import ASPECTS, Drift
+from .._core.tracing import Trace
+from .._core.types import Kind, LeafType, from_aval
 from .graph import Graph, Node
 from .sites import Site, is_explicit_cast, site_of
 
@@ -26,7 +27,7 @@ class Operand(NamedTuple):
     source: str
     type: LeafType | None = None
     root: str = ""  # for a carry leaf or an argument: which tree, and where in it
-    keys: Keys = ()
+    keys: KeyPath = ()
 
     @property
     def path(self) -> str:
@@ -42,8 +43,8 @@ class Cause(NamedTuple):
 def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) -> list[Cause]:
     """One cause for each drift of a step's first argument. `names` names its arguments."""
     graph = Graph(traced.jaxpr)
-    inputs = dict(zip(array_paths(traced.arguments), graph.inputs, strict=True))
-    outputs = dict(zip(array_paths(traced.result), graph.outputs, strict=True))
+    inputs = dict(zip(traced.input_paths, graph.inputs, strict=True))
+    outputs = dict(zip(traced.output_paths, graph.outputs, strict=True))
     named = {
         node: Operand(
             "argument" if at.idx else "carry", _type(node), names[int(at.idx)], tuple(keys)
@@ -62,24 +63,26 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
     ]
 
 
+def output_sites(traced: Trace) -> dict[KeyPath, Site | None]:
+    """The line that computes each output."""
+    sites = {}
+    for keys, output in zip(traced.output_paths, Graph(traced.jaxpr).outputs, strict=True):
+        made = (node for node, _ in _walk_back(output, lambda _: True) if node.equations)
+        sites[keys] = next((site_of(node.equations) for node in made), None)
+    return sites
+
+
 def _type(node: Node) -> LeafType:
-    return from_aval(node.aval)
+    return from_aval(cast(ShapedArray, node.aval))
 
 
 def _wrong_as(drift: Drift) -> IsWrong:
     """A test for values that already have the drifted type, in its gravest aspect."""
-    aspects: dict[str, Callable[[LeafType], Any]] = {
-        "dtype": lambda t: t.dtype,
-        "shape": lambda t: t.shape,
-        "varying": lambda t: t.varying,
-        "sharding": lambda t: t.spec,
-        "weak_type": lambda t: t.weak_type,
-    }
-    aspect = next((f for name, f in aspects.items() if name in drift.changes), None)
+    aspect = next((f for name, f in ASPECTS.items() if name in drift.changes), None)
     if aspect is None or isinstance(drift.after, str):
         return lambda _: False
     wrong = aspect(drift.after)
-    return lambda node: isinstance(node.aval, ShapedArray) and aspect(_type(node)) == wrong
+    return lambda node: type(node.aval) is ShapedArray and aspect(_type(node)) == wrong
 
 
 def _walk_back(start: Node, follow: IsWrong) -> Iterator[tuple[Node, Node | None]]:
@@ -95,6 +98,14 @@ def _walk_back(start: Node, follow: IsWrong) -> Iterator[tuple[Node, Node | None
                 queue.append((source, node))
 
 
+def _weak_comparison(output: Node, is_wrong: IsWrong) -> Node | None:
+    """The comparison of weak numbers that made a boolean weak."""
+    if not _type(output).weak_type or _type(output).kind != Kind.BOOL:
+        return None
+    made = (node for node, _ in _walk_back(output, is_wrong) if node.equations)
+    return next((n for n in made if n.equations[0].primitive.name in _compat.COMPARISONS), None)
+
+
 class _Search:
     def __init__(self, named: dict[Node, Operand]) -> None:
         self._named = named
@@ -104,6 +115,9 @@ class _Search:
         """`own` is the mark of the values that are computed from the leaf itself."""
         if not is_wrong(output):
             return Cause()
+        if comparison := _weak_comparison(output, is_wrong):
+            sites = tuple(filter(None, [self._site(comparison)]))
+            return Cause(sites, Operand("operation"), replaced=True)
         if not output.marks & own:
             return self._replacement(output, is_wrong)
         users = dict(_walk_back(output, lambda n: bool(n.marks & own) and is_wrong(n)))
@@ -147,13 +161,13 @@ class _Search:
     def _origin(self, values: list[Node], is_wrong: IsWrong) -> Operand:
         """The most telling source of these values' type."""
         fallback = Operand("constant", _type(values[0]))
-        for node, _ in _walk_back(Node(None, values), is_wrong):
-            if any("transpose(" in str(eqn.source_info.name_stack) for eqn in node.equations):
+        for node, _ in _walk_back(Node(values[0].aval, values), is_wrong):
+            if any(map(_compat.is_backward_pass, node.equations)):
                 return Operand("gradient", _type(node))
             if node in self._named:
-                if not node.aval.weak_type:
+                if not _type(node).weak_type:
                     return self._named[node]
-                if values[0].aval.weak_type:
+                if _type(values[0]).weak_type:
                     fallback = self._named[node]
             elif node.equations and node.marks and not any(map(is_wrong, node.inputs)):
                 fallback = Operand("computed", _type(values[0]))

@@ -1,9 +1,9 @@
 """A jaxpr as one data-flow graph, with calls, branches and loops opened up."""
 
 import dataclasses
-from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.core import AbstractValue
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .. import _compat
 from .._core.types import Kind, kind_of
@@ -13,7 +13,7 @@ from .._core.types import Kind, kind_of
 class Node:
     """One value. Without `equations` it is an input or constant, or passes its inputs on."""
 
-    aval: Any
+    aval: AbstractValue
     inputs: list["Node"]
     # The equation that computes the value, then each one that encloses it.
     equations: tuple[JaxprEqn, ...] = ()
@@ -21,18 +21,8 @@ class Node:
     marks: int = 0
 
 
-# Predicates and indices choose among values, and have no say in the result's type.
-_VALUE_OPERANDS = {
-    "select_n": slice(1, None),
-    "gather": slice(1),
-    "dynamic_slice": slice(1),
-    "dynamic_update_slice": slice(2),
-    **{f"scatter{op}": slice(0, 3, 2) for op in ("", "-add", "-sub", "-mul", "-min", "-max")},
-}
-
-
 class Graph:
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self._nodes: list[Node] = []
         self.inputs = [self._add(var.aval, []) for var in jaxpr.invars]
         self.outputs = self._open(jaxpr, self.inputs, ())
@@ -51,16 +41,17 @@ class Graph:
                         node.marks |= source.marks
                         changed = True
 
-    def _add(self, aval: Any, inputs: list[Node], equations: tuple[JaxprEqn, ...] = ()) -> Node:
+    def _add(
+        self, aval: AbstractValue, inputs: list[Node], equations: tuple[JaxprEqn, ...] = ()
+    ) -> Node:
         self._nodes.append(Node(aval, inputs, equations))
         return self._nodes[-1]
 
-    def _open(self, jaxpr: Any, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    def _open(self, jaxpr: Jaxpr, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
         known = dict(zip(jaxpr.invars, operands, strict=True))
         known.update((var, self._add(var.aval, [])) for var in jaxpr.constvars)
 
-        def read(atom: Any) -> Node:
+        def read(atom: Var | Literal) -> Node:
             return self._add(atom.aval, []) if isinstance(atom, Literal) else known[atom]
 
         for eqn in jaxpr.eqns:
@@ -70,29 +61,22 @@ class Graph:
 
     def _apply(self, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
         eqn = scope[0]
-        name, params = eqn.primitive.name, eqn.params
-        if name == "cond":
-            branches = [self._open(branch, operands[1:], scope) for branch in params["branches"]]
-            sources = [list(alternatives) for alternatives in zip(*branches, strict=True)]
-        elif name == "scan":
-            sources = self._loop(
-                params["jaxpr"], operands, *_compat.scan_operand_counts(eqn), scope
-            )
-        elif name == "while":
-            operands = operands[params["cond_nconsts"] :]
-            counts = params["body_nconsts"], len(eqn.outvars)
-            sources = self._loop(params["body_jaxpr"], operands, *counts, scope)
-        elif (body := _called_jaxpr(eqn)) is not None:
+        if branches := _compat.branches_of(eqn):
+            results = [self._open(branch, operands[1:], scope) for branch in branches]
+            sources = [list(alternatives) for alternatives in zip(*results, strict=True)]
+        elif loop := _compat.loop_of(eqn):
+            sources = self._loop(loop, operands[loop.skipped :], scope)
+        elif (body := _compat.callee_of(eqn)) is not None:
             sources = [[node] for node in self._open(body, operands, scope)]
         else:
-            operands = operands[_VALUE_OPERANDS.get(name, slice(None))]
+            operands = operands[_compat.VALUE_OPERANDS.get(eqn.primitive.name, slice(None))]
             return [self._add(var.aval, operands, scope) for var in eqn.outvars]
         return [self._add(var.aval, s) for var, s in zip(eqn.outvars, sources, strict=True)]
 
     def _loop(
-        self, body: Any, operands: list[Node], start: int, count: int, scope: tuple[JaxprEqn, ...]
+        self, loop: _compat.Loop, operands: list[Node], scope: tuple[JaxprEqn, ...]
     ) -> list[list[Node]]:
-        """Opens a loop whose carry is the `count` operands from `start`."""
+        body, _, start, count = loop
         carry = [self._add(node.aval, [node]) for node in operands[start : start + count]]
         results = self._open(body, [*operands[:start], *carry, *operands[start + count :]], scope)
         for node, result in zip(carry, results, strict=False):
@@ -100,21 +84,7 @@ class Graph:
         return [[node] for node in carry + results[count:]]
 
 
-def _called_jaxpr(eqn: JaxprEqn) -> Any:
-    """The body of a plain call: `jit`, `checkpoint`, `shard_map` or a custom derivative."""
-    if eqn.primitive.name.startswith(("scatter", "reduce", "pallas")):
-        return None  # their jaxpr combines elements or blocks; it is not the operation
-    for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
-        body: Any = getattr(eqn.params.get(name), "jaxpr", eqn.params.get(name))
-        if hasattr(body, "invars") and (
-            (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
-        ):
-            return body
-    return None
-
-
 def _carries_magnitude(source: Node, node: Node) -> bool:
     """False where a number turns into a mask, an index or a key."""
-    if not (hasattr(source.aval, "dtype") and hasattr(node.aval, "dtype")):
-        return False
-    return kind_of(node.aval.dtype) >= min(kind_of(source.aval.dtype), Kind.FLOAT)
+    before, after = (kind_of(getattr(n.aval, "dtype", None)) for n in (source, node))
+    return after >= min(before, Kind.FLOAT)

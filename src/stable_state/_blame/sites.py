@@ -1,12 +1,17 @@
 """From a jaxpr equation to the source line that wrote it."""
 
+import dis
+import functools
+import inspect
 import itertools
 import linecache
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from .. import _compat
 from .._core.frames import Owner, owner
 
 
@@ -23,45 +28,73 @@ class Site(NamedTuple):
     user_line: Line | None = None
 
 
-_CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
+class _Frame(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    @property
+    def is_machinery(self) -> bool:
+        return owner(self.file) is Owner.MACHINERY
 
 
 def site_of(equations: tuple[JaxprEqn, ...]) -> Site | None:
     """Where an equation was written, given it and the equations that enclose it."""
-    frames = (f for f in _frames(equations) if owner(f.file_name) is not Owner.MACHINERY)
-    first = next(frames, None)
-    if first is None:
+    return _site(_frames(equations))
+
+
+def site_of_return(function: Callable[..., object]) -> Site | None:
+    """The last `return` of a function, for a value that no equation computes."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
+    if code is None:
         return None
-    if owner(first.file_name) is Owner.USER:
-        return Site(_line(first))
-    return Site(
-        _line(first), next((_line(f) for f in frames if owner(f.file_name) is Owner.USER), None)
-    )
+    returns = (i.positions for i in dis.get_instructions(code) if i.opname.startswith("RETURN"))
+    number = max(code.co_firstlineno, 0, *(at.lineno for at in returns if at and at.lineno))
+    return _site([_Frame(code.co_filename, number, code.co_name)])
+
+
+def refused_call(error: Exception) -> tuple[str, Site] | None:
+    """The `lax` loop or branch that raised `error` over a mismatch, and where it was called."""
+    steps = list(traceback.walk_tb(error.__traceback__))
+    frames = [_Frame(f.f_code.co_filename, number, f.f_code.co_name) for f, number in steps]
+    inside = itertools.takewhile(lambda frame: frame.is_machinery, reversed(frames))
+    name = _compat.refusing_control_flow([frame.function for frame in inside][::-1])
+    site = _site(reversed(frames))
+    return (name, site) if name and site else None
 
 
 def is_explicit_cast(equations: tuple[JaxprEqn, ...]) -> bool:
     """Whether the code asked for this conversion, rather than an operator promoting."""
-    inside = itertools.takewhile(
-        lambda f: owner(f.file_name) is Owner.MACHINERY, _frames(equations)
-    )
-    outermost = [frame.function_name for frame in inside][-3:]
-    return not _CASTS.isdisjoint(outermost)
+    inside = itertools.takewhile(lambda frame: frame.is_machinery, _frames(equations))
+    return not _compat.CASTS.isdisjoint([frame.function for frame in inside][-3:])
 
 
-def _frames(equations: tuple[JaxprEqn, ...]) -> Iterator[Any]:
+def _site(stack: Iterable[_Frame]) -> Site | None:
+    frames = (frame for frame in stack if not frame.is_machinery)
+    first = next(frames, None)
+    if first is None:
+        return None
+    if owner(first.file) is Owner.USER:
+        return Site(_line(first))
+    return Site(_line(first), next((_line(f) for f in frames if owner(f.file) is Owner.USER), None))
+
+
+def _frames(equations: tuple[JaxprEqn, ...]) -> Iterator[_Frame]:
     """The stack at an equation, innermost first.
 
     A jaxpr is cached with the stack of its first caller, so each equation is trusted
     only up to where its own trace began, and the enclosing equation supplies the rest.
     """
     for eqn in equations:
-        traceback = eqn.source_info.traceback
-        for frame in traceback.frames if traceback else ():
-            if "trace_to_" in frame.function_name and owner(frame.file_name) is Owner.MACHINERY:
+        stack = eqn.source_info.traceback
+        for held in stack.frames if stack else ():
+            frame = _Frame(held.file_name, held.line_num, held.function_name)
+            if _compat.begins_a_trace(frame.function) and frame.is_machinery:
                 break
             yield frame
 
 
-def _line(frame: Any) -> Line:
-    text = linecache.getline(frame.file_name, frame.line_num).strip()
-    return Line(frame.file_name, frame.line_num, text)
+def _line(frame: _Frame) -> Line:
+    return Line(frame.file, frame.number, linecache.getline(frame.file, frame.number).strip())

@@ -1,45 +1,53 @@
 """The operations that give one leaf another type. The rules have already allowed it."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Bool
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, ArrayLike
 
 from .. import _compat
-from .._core.rules import python_zero, reshapes
-from .._core.types import Kind, LeafType, is_python_scalar, type_of
+from .._core.diff import on_other_meshes
+from .._core.joins import python_zero
+from .._core.rules import reshapes
+from .._core.types import DType, Kind, Leaf, LeafType, is_python_scalar, kind_of, type_of
 
-Narrow = Callable[[ArrayLike, Any], Array]
 
-
-def astype(x: ArrayLike, dtype: Any) -> Array:
+def astype(x: ArrayLike, dtype: DType) -> Array:
     """`x` as a strong array. A Python integer that does not fit raises `OverflowError`."""
+    if isinstance(x, np.ndarray | np.generic) and kind_of(x.dtype) < kind_of(dtype):
+        x = x.astype(dtype)  # JAX would first wrap 64 bits into 32
+    elif type(x) is int and kind_of(dtype) >= Kind.FLOAT:
+        x = float(x)
     return jnp.asarray(x, dtype) if is_python_scalar(x) else jax.lax.convert_element_type(x, dtype)
 
 
-def convert(x: Any, source: LeafType, target: LeafType, narrow: Narrow = astype) -> Any:
+def convert(x: Leaf, source: LeafType, target: LeafType) -> Leaf:
     """Emits only the operations that are needed. A strong leaf stays strong."""
     if isinstance(x, jax.ShapeDtypeStruct):
-        return target.struct()
+        return _convert_abstract(x, source, target)
+    if source.memory_space != "device":  # nothing is computed anywhere else
+        x = _compat.to_memory_space(x, "device")
     if source.dtype != target.dtype or (source.weak_type and not target.weak_type):
-        x = narrow(x, target.dtype)
+        x = astype(x, target.dtype)
     if source.shape != target.shape:
         resize = jnp.reshape if reshapes(source.shape, target.shape) else jnp.broadcast_to
         x = resize(x, target.shape)
-    if (source.spec or target.spec) and type_of(x).spec != target.spec:
-        mesh = source.mesh if target.mesh is None else target.mesh
-        x = _reshard(x, mesh, target.spec)
+    if (mesh := target.mesh or source.mesh) is not None:
+        own = type_of(x)
+        if own.partition != target.partition or on_other_meshes(own, target):
+            x = _reshard(x, dataclasses.replace(target, mesh=mesh))
     if target.varying and (missing := target.varying - type_of(x).varying):
         x = _compat.make_varying(x, missing)
+    if target.memory_space != "device":
+        x = _compat.to_memory_space(x, target.memory_space)
     return x
 
 
-def widen(x: Any, target: LeafType) -> Any:
+def widen(x: Leaf, target: LeafType) -> Leaf:
     """Like `convert`, but for an initial value, which may also become a weak higher kind."""
     source = type_of(x)
     if target.weak_type and target.kind > source.kind and not isinstance(x, jax.ShapeDtypeStruct):
@@ -48,44 +56,20 @@ def widen(x: Any, target: LeafType) -> Any:
     return convert(x, source, target)
 
 
-def guard_values(original: Any, converted: Array, path: str) -> Array:
-    """`converted`, with a run-time error if the cast overflowed or wrapped around."""
-    source, target = type_of(original), type_of(converted)
-    on_host = not isinstance(original, jax.Array)
-    if on_host:  # NumPy may hold 64 bits where JAX sees 32
-        original = np.asarray(original)
-    if Kind.OPAQUE in (source.kind, target.kind) or _holds(target.dtype, original.dtype):
-        return converted
-    xp: Any = np if on_host else jnp
-    if target.kind == Kind.INT:
-        broken, harm = _out_of_range(xp, original, target.dtype), "wrapped an integer around"
-    else:
-        finite = xp.isfinite(original)
-        fits = reshapes(original.shape, target.shape)
-        finite = finite.reshape(target.shape) if fits else finite
-        broken, harm = finite & ~jnp.isfinite(converted), "turned a finite value into inf or NaN"
-    message = f"{path or '<root>'}: casting {original.dtype} to {target.dtype} {harm}"
-    return eqx.error_if(converted, jnp.any(broken), f"{message}; give this leaf a wider dtype")
+def _convert_abstract(x: jax.ShapeDtypeStruct, source: LeafType, target: LeafType) -> Leaf:
+    """A sharding on automatic axes is no part of the type, so it is handed on."""
+    retyped = dataclasses.replace(source, dtype=target.dtype, weak_type=target.weak_type)
+    if retyped == target and not on_other_meshes(source, target) and not target.varying:
+        return x.update(dtype=target.dtype, weak_type=target.weak_type)
+    if target.sharding is None and x.sharding is not None and x.sharding.is_fully_replicated:
+        return target.struct().update(sharding=x.sharding)
+    return target.struct()
 
 
-def _holds(target: Any, source: Any) -> bool:
-    """Whether the range of `target` covers that of `source`."""
-    if source in (target, jnp.bool_):
-        return True
-    wide, narrow = (
-        jnp.iinfo(d) if jnp.issubdtype(d, jnp.integer) else jnp.finfo(d) for d in (target, source)
-    )
-    return float(wide.min) <= float(narrow.min) and float(narrow.max) <= float(wide.max)
-
-
-def _out_of_range(xp: Any, x: Any, dtype: Any) -> Bool[Array, "..."]:
-    own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
-    low, high = max(own.min, target.min), min(own.max, target.max)
-    return (x < xp.asarray(low, x.dtype)) | (x > xp.asarray(high, x.dtype))
-
-
-def _reshard(x: Any, mesh: Any, spec: tuple[Any, ...]) -> Array:
-    partition = jax.sharding.PartitionSpec(*spec)
-    if isinstance(mesh, jax.sharding.Mesh) and not isinstance(x, Tracer):
-        return jax.device_put(x, jax.sharding.NamedSharding(mesh, partition))
-    return _compat.reshard(x, jax.sharding.NamedSharding(mesh.abstract_mesh, partition))
+def _reshard(x: Leaf, target: LeafType) -> Array:
+    assert target.mesh is not None
+    marked = target.reduced or type_of(x).reduced or type_of(x).unreduced
+    if isinstance(target.mesh, Mesh) and not isinstance(x, Tracer):
+        sharding = NamedSharding(target.mesh, target.partition)
+        return _compat.reshard(x, sharding) if marked else jax.device_put(x, sharding)
+    return _compat.reshard(x, NamedSharding(target.mesh.abstract_mesh, target.partition))

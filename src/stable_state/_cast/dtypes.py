@@ -2,19 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._core.diff import Change, Comparison
-from .._core.types import Kind, aval_of, dtype_of, float_bits, is_python_scalar, kind_of, type_of
+from .._core.types import (
+    DType,
+    Kind,
+    Leaf,
+    aval_of,
+    dtype_of,
+    float_bits,
+    is_python_scalar,
+    kind_of,
+    type_of,
+)
 from .convert import astype
 from .enforce import enforce
 
+Choose = Callable[[int, DType], DType | None]
 
-def with_dtypes(tree: PyTree, choose: Callable[[int, Any], Any], root: str = "") -> Comparison:
+
+def with_dtypes(tree: PyTree, choose: Choose, root: str = "") -> Comparison:
     """Compares `tree` with itself in the dtypes that `choose(position, dtype)` picks."""
     leaves, treedef = jax.tree.flatten(tree)
     changes = []
@@ -28,18 +39,18 @@ def with_dtypes(tree: PyTree, choose: Callable[[int, Any], Any], root: str = "")
     return Comparison(leaves, treedef, changes, [], tree, root)
 
 
-def recast(tree: PyTree, choose: Callable[[int, Any], Any]) -> PyTree:
+def recast(tree: PyTree, choose: Choose) -> PyTree:
     return enforce([with_dtypes(tree, choose)], "the tree")[0]
 
 
-def is_narrower(dtype: Any, than: Any) -> bool:
-    return dtype is not None and 0 < float_bits(dtype) < float_bits(than)
+def is_narrower(dtype: DType | None, than: DType) -> bool:
+    return 0 < float_bits(dtype) < float_bits(than)
 
 
-def promote(tree: PyTree, dtype: Any) -> PyTree:
+def promote(tree: PyTree, dtype: DType) -> PyTree:
     """Widens each float to at least `dtype`. Complex leaves stay complex."""
 
-    def choose(_: int, own: Any) -> Any:
+    def choose(_: int, own: DType) -> DType | None:
         if not is_narrower(own, dtype):
             return None
         return jnp.dtype(jnp.complex128) if kind_of(own) == Kind.COMPLEX else dtype
@@ -48,10 +59,11 @@ def promote(tree: PyTree, dtype: Any) -> PyTree:
 
 
 def made_strong(tree: PyTree) -> PyTree:
-    def strengthen(leaf: Any) -> Any:
+    def strengthen(leaf: Leaf) -> Leaf:
         aval = aval_of(leaf)
-        weak = aval is not None and (aval.weak_type or is_python_scalar(leaf))
-        return astype(leaf, dtype_of(leaf)) if weak else leaf
+        if aval is not None and (aval.weak_type or is_python_scalar(leaf)):
+            return astype(leaf, aval.dtype)
+        return leaf
 
     return jax.tree.map(strengthen, tree)
 
@@ -62,10 +74,8 @@ def floats_like(tree: PyTree, like: PyTree) -> PyTree:
         return tree
     leaves = jax.tree.leaves(like)
 
-    def choose(position: int, own: Any) -> Any:
+    def choose(position: int, own: DType) -> DType | None:
         target = dtype_of(leaves[position])
-        if target is None:
-            return None
         return target if kind_of(target) == kind_of(own) >= Kind.FLOAT else None
 
     return recast(tree, choose)

@@ -1,19 +1,17 @@
-"""The one path on which every entry point checks and repairs a tree."""
+"""Holding trees to the types that they should have."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
-import jax
 from jaxtyping import PyTree
 
-from .._core.diff import Change, Comparison, compare
+from .._core.diff import Change, Comparison, Drift
 from .._core.rules import only_strengthened, refusal
-from .._core.types import aval_of
-from .._report.errors import Suspect, drift_error
-from .convert import Narrow, astype, convert, guard_values
-from .placement import place_like
+from .._report.errors import DriftWarning, Suspect, drift_error, drift_message, warn
+from .checks import check_casts
+from .convert import convert
 
-OnDrift = Literal["cast", "raise"]
+OnDrift = Literal["cast", "warn", "raise"]
 
 
 def enforce(
@@ -23,60 +21,43 @@ def enforce(
     on_drift: OnDrift = "cast",
     suspect: Suspect | None = None,
     check_values: bool = False,
-    narrow: Callable[[Comparison, Change], Narrow] = lambda *_: astype,
 ) -> list[PyTree]:
-    """Returns each compared tree in the types it should have, or raises one `DriftError`.
-
-    `narrow` picks the function that changes a leaf's dtype.
-    """
-    repairs = [
-        [c for c in comparison.changes if not only_strengthened(c.before, c.after)]
-        for comparison in comparisons
-    ]
-    if any(comparison.mismatches for comparison in comparisons) or any(
-        on_drift == "raise" or refusal(c.before, c.after) for changes in repairs for c in changes
-    ):
-        drifts = [drift for comparison in comparisons for drift in comparison.drifts()]
-        drifts = [drift for drift in drifts if not only_strengthened(drift.before, drift.after)]
-        raise drift_error(subject, drifts, suspect)
-
+    """Returns each compared tree in the types it should have, or raises one `DriftError`."""
+    vet(comparisons, subject, on_drift, suspect)
     trees = []
-    for comparison, changes in zip(comparisons, repairs, strict=True):
-        leaves = list(comparison.leaves)
-        for change in changes:
-            position, before, after = change
-            leaves[position] = convert(leaves[position], after, before, narrow(comparison, change))
-        if check_values:
-            leaves = _guarded(comparison, leaves)
-        trees.append(
-            comparison.treedef.unflatten(leaves) if changes or check_values else comparison.tree
-        )
+    for comparison in comparisons:
+        tree = comparison.tree
+        if changes := repairs(comparison):
+            leaves = list(comparison.leaves)
+            for position, before, after in changes:
+                leaves[position] = convert(leaves[position], after, before)
+            tree = comparison.treedef.unflatten(leaves)
+        trees.append(check_casts(comparison.tree, tree, comparison.root) if check_values else tree)
     return trees
 
 
-def cast_like(tree: PyTree, like: PyTree, *, check_values: bool = False) -> PyTree:
-    """Gives `tree` the types of `like`, by the cast rules, or raises `DriftError`.
-
-    Outside a trace, arrays also move to the devices of their counterparts, so a restored
-    checkpoint runs on the program that was compiled for `like`.
-
-    Args:
-        tree: The values.
-        like: A tree of the same structure: arrays, scalars or `ShapeDtypeStruct`s.
-        check_values: Raise at run time if a cast overflows or wraps an integer.
-
-    >>> ss.cast_like({"w": jnp.ones(2)}, {"w": jnp.zeros(2, jnp.bfloat16)})
-    {'w': Array([1, 1], dtype=bfloat16)}
-    """
-    (cast,) = enforce([compare(like, tree, "tree")], "the tree", check_values=check_values)
-    leaves, treedef = jax.tree.flatten(cast)
-    return treedef.unflatten(map(place_like, leaves, jax.tree.leaves(like)))
+def vet(
+    comparisons: Sequence[Comparison], subject: str, on_drift: OnDrift, suspect: Suspect | None
+) -> None:
+    """Raises or warns as `on_drift` asks, and repairs nothing."""
+    if any(map(is_refused, comparisons)) or (
+        on_drift == "raise" and any(map(repairs, comparisons))
+    ):
+        raise drift_error(subject, _drifts(comparisons), suspect)
+    if on_drift == "warn" and (drifts := _drifts(comparisons)):
+        warn(DriftWarning(drift_message(subject, drifts, suspect, ", and was cast back"), drifts))
 
 
-def _guarded(comparison: Comparison, leaves: list[Any]) -> list[Any]:
-    guarded = []
-    for (keys, old), new in zip(jax.tree.leaves_with_path(comparison.tree), leaves, strict=True):
-        if aval_of(old) is not None and not isinstance(old, jax.ShapeDtypeStruct):
-            new = guard_values(old, new, comparison.root + jax.tree_util.keystr(keys))
-        guarded.append(new)
-    return guarded
+def repairs(comparison: Comparison) -> list[Change]:
+    return [c for c in comparison.changes if not only_strengthened(c.before, c.after)]
+
+
+def is_refused(comparison: Comparison) -> bool:
+    return bool(comparison.mismatches) or any(
+        refusal(c.before, c.after) for c in comparison.changes
+    )
+
+
+def _drifts(comparisons: Sequence[Comparison]) -> list[Drift]:
+    drifts = (drift for comparison in comparisons for drift in comparison.drifts())
+    return [drift for drift in drifts if not only_strengthened(drift.before, drift.after)]

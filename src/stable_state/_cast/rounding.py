@@ -1,81 +1,103 @@
-"""Stochastic rounding to bfloat16.
+"""Rounding float32 onto the values of a narrower float.
 
-The noise is a hash of each element's index, which is many times cheaper than
-`jax.random` and needs no communication, however the array is sharded.
+XLA may drop a cast to a narrow float that is followed by a cast back, so all of this is done
+on the bits, or with powers of two.
 """
 
-from typing import Any
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Float, UInt32
+from jaxtyping import Array, Float, Float32
 
-from .._core.types import Kind, dtype_of, kind_of, type_of
-
-Noise = UInt32[Array, "3"]  # two words of seed, and the step
+from .._core.types import BFLOAT16, DType, type_of
+from .convert import convert
+from .noise import Stream, random_bits, uniform
 
 _u32 = np.uint32
 _MAGNITUDE, _INFINITY, _QUIET = _u32(0x7FFFFFFF), _u32(0x7F800000), _u32(0x00400000)
-_LARGEST_BF16 = _u32(0x7F7F0000)
-_GOLDEN = _u32(0x9E3779B1)
+_LARGEST_BF16, _UPPER_HALF = _u32(0x7F7F0000), _u32(0xFFFF0000)
+
+Floats = Float32[Array, "*shape"]
 
 
-def start_noise(key: Any) -> Noise:
-    if np.ndim(key) == 0 and (isinstance(key, int) or kind_of(dtype_of(key)) == Kind.INT):
-        key = jax.random.key(key)
-    return jnp.append(jax.random.bits(key, (2,), jnp.uint32), _u32(0))
-
-
-def next_noise(noise: Noise) -> Noise:
-    return noise + np.array([0, 0, 1], _u32)
-
-
-@jax.jit
+@functools.partial(jax.jit, static_argnums=2)
 def round_stochastically(
-    x: Float[Array, "*shape"], noise: Noise, leaf: UInt32[Array, ""]
-) -> BFloat16[Array, "*shape"]:
-    """Rounds up or down, with the odds that make the mean exact. `leaf` picks the stream."""
-    if x.dtype != jnp.float32:
+    x: Float[Array, "*shape"], stream: Stream, dtype: DType
+) -> Float[Array, "*shape"]:
+    """Rounds up or down, with the odds that make the mean exact. Gradients pass straight on."""
+    rounded = _round(to_float32(unmarked(x)), stream, dtype)
+    return marked_like(rounded, x)
+
+
+def stochastic(x: Floats, stream: Stream, dtype: DType) -> Floats:
+    """A neighbour of `x` among the values of `dtype`, still in float32."""
+    if dtype == BFLOAT16:
+        return lax.bitcast_convert_type(_noisy_bits(x, stream) & _UPPER_HALF, jnp.float32)
+    gap = spacing(x, dtype)
+    below = jnp.floor(abs(x) / gap)
+    chosen = jnp.copysign((below + (uniform(x, stream) < abs(x) / gap - below)) * gap, x)
+    return jnp.where(abs(x) < float(jnp.finfo(dtype).max), chosen, x)
+
+
+def nearest(x: Floats, dtype: DType) -> Floats:
+    """The value of `dtype` that a cast would give, still in float32."""
+    if dtype == BFLOAT16:
+        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    gap = spacing(x, dtype)  # `reduce_precision` would flush float16's subnormals
+    return jnp.round(x / gap) * gap
+
+
+def spacing(x: Floats, dtype: DType) -> Floats:
+    """The gap between the values of `dtype` at `x`. It and its small shares are normal floats."""
+    info = jnp.finfo(dtype)
+    power = lax.bitcast_convert_type(
+        lax.bitcast_convert_type(x, jnp.uint32) & _INFINITY, jnp.float32
+    )
+    return jnp.clip(power, 2.0 ** max(info.minexp, -100), 2.0**127) * 2.0**-info.nmant
+
+
+def to_float32(x: Float[Array, "*shape"]) -> Floats:
+    """A finite float64 stays finite."""
+    if x.dtype == jnp.float64:
         largest = float(jnp.finfo(jnp.float32).max)
-        if x.dtype == jnp.float64:
-            excess = jnp.where(jnp.isfinite(x) & (abs(x) > largest), x, 0)
-            x = jnp.where(excess == 0, x, jnp.sign(excess) * largest)
-        x = x.astype(jnp.float32)
-    stream = _mix(noise[0] ^ _mix(noise[2])) + leaf * _GOLDEN
-    for axis in sorted(type_of(x).varying, key=str):  # in `shard_map`, indices are local
-        stream = _mix(stream) + lax.axis_index(axis).astype(jnp.uint32)
-    offset = _mix(stream)
-    return _round(x, _mix(_indices(x.shape) + offset, _mix(offset ^ noise[1] ^ noise[2])) >> 16)
+        excess = jnp.where(jnp.isfinite(x) & (abs(x) > largest), x, 0)
+        x = jnp.where(excess == 0, x, jnp.sign(excess) * largest)
+    return x.astype(jnp.float32)
 
 
-@jax.custom_jvp
-def _round(x: Float[Array, "*shape"], noise: UInt32[Array, "*shape"]) -> BFloat16[Array, "*shape"]:
-    """Adds 16 random bits below the last bf16 digit, then truncates."""
+def unmarked(x: Array) -> Array:
+    """`x` with no explicit axis marked as reduced: JAX cannot work on the bits of such a value."""
+    own = type_of(x)
+    return convert(x, own, dataclasses.replace(own, reduced=frozenset())) if own.reduced else x
+
+
+def marked_like(x: Array, like: Array) -> Array:
+    own, reduced = type_of(x), type_of(like).reduced
+    return convert(x, own, dataclasses.replace(own, reduced=reduced)) if reduced else x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _round(x: Floats, stream: Stream, dtype: DType) -> Float[Array, "*shape"]:
+    if dtype == BFLOAT16:
+        return lax.bitcast_convert_type((_noisy_bits(x, stream) >> 16).astype(jnp.uint16), dtype)
+    return stochastic(x, stream, dtype).astype(dtype)
+
+
+@_round.defjvp
+def _straight_through(
+    dtype: DType, primals: tuple[Floats, Stream], tangents: tuple[Floats, Stream]
+) -> tuple[Array, Array]:
+    return _round(*primals, dtype), tangents[0].astype(dtype)
+
+
+def _noisy_bits(x: Floats, stream: Stream) -> Array:
+    """Adds 16 random bits below the last bfloat16 digit, for the caller to truncate."""
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     magnitude = bits & _MAGNITUDE
     # No noise where it could carry into infinity; a NaN keeps a bit that survives truncation.
     special = jnp.where(magnitude > _INFINITY, bits | _QUIET, bits)
-    bits = jnp.where(magnitude < _LARGEST_BF16, bits + noise, special)
-    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
-
-
-@_round.defjvp
-def _straight_through(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _round(*primals), tangents[0].astype(jnp.bfloat16)
-
-
-def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
-    """Each element's row-major index, made without a reshape, which could gather."""
-    index = jnp.zeros(shape, jnp.uint32)
-    for axis, size in enumerate(shape):
-        index = index * jnp.asarray(size, _u32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return index
-
-
-def _mix(x: UInt32[Array, "..."], salt: Any = _GOLDEN) -> UInt32[Array, "..."]:
-    """MurmurHash3's finalizer. The salt keeps two streams from being shifts of each other."""
-    x = (x ^ (x >> 16)) * _u32(0x85EBCA6B)
-    x = (x ^ (x >> 13) ^ salt) * _u32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    return jnp.where(magnitude < _LARGEST_BF16, bits + random_bits(x, stream), special)

@@ -9,21 +9,23 @@ that stays in the cache. No value changes, and no device waits for another.
 
 import collections
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import export
 from jaxtyping import Array, Float, PyTree
 
-from .._core.types import dtype_of, is_half
+from .._compat import any_staged
+from .plan import Plan
 
 _SMALLEST = 1 << 16  # elements; below this a copy is cheaper than a `cond`
 
 
-def one_parameter_at_a_time(state: PyTree, grads: PyTree) -> PyTree:
-    leaves, treedef = jax.tree.flatten(state)
-    groups = _by_parameter(leaves, grads)
+def one_parameter_at_a_time(plan: Plan, state: PyTree, grads: PyTree) -> PyTree:
+    if not plan.codecs or not any_staged(jax.tree.leaves((state, grads))):
+        return state
+    leaves, treedef = plan.treedef.flatten_up_to(state), plan.treedef
+    groups = _by_parameter({i: jax.tree.leaves(leaves[i])[-1].shape for i in plan.codecs}, grads)
     if len(groups) < 2 or jax.default_backend() != "cpu":
         return state
     turn = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))  # 1, unknown to XLA
@@ -40,18 +42,20 @@ def _take(leaves: list[Array], turn: Float[Array, ""]) -> tuple[list[Array], Arr
 
 
 def _never(leaves: list[Array], turn: Float[Array, ""]) -> tuple[list[Array], Array]:
-    return [-leaf for leaf in leaves], turn  # unlike `_take`, or the `cond` would be removed
+    return jax.tree.map(
+        jnp.negative, leaves
+    ), turn  # unlike `_take`, or the `cond` would be removed
 
 
-def _by_parameter(leaves: list[Any], grads: PyTree) -> list[list[int]]:
+def _by_parameter(shapes, grads: PyTree) -> list[list[int]]:
     """State repeats the parameters' tree, so leaves of one shape recur in one order."""
     sharing = collections.Counter(getattr(grad, "shape", ()) for grad in jax.tree.leaves(grads))
-    seen: collections.Counter[Any] = collections.Counter()
+    seen = collections.Counter()
     groups = collections.defaultdict(list)
-    for position, leaf in enumerate(leaves):
-        if is_half(dtype_of(leaf)) and sharing[leaf.shape]:
-            size = math.prod(leaf.shape)
+    for position, shape in shapes.items():
+        if sharing[shape]:
+            size = math.prod(shape)
             if not export.is_symbolic_dim(size) and size >= _SMALLEST:
-                groups[leaf.shape, seen[leaf.shape] % sharing[leaf.shape]].append(position)
-            seen[leaf.shape] += 1
+                groups[shape, seen[shape] % sharing[shape]].append(position)
+            seen[shape] += 1
     return list(groups.values())

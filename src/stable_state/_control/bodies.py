@@ -2,31 +2,45 @@
 
 `lax` traces a body, promotes the weak leaves of the carry, and traces once more. The body
 stays out of the way on the first pass. If the initial carry needs more than that (a chain of
-weak leaves, or a leaf that turns per-device), it says so, and `run` starts again.
+weak leaves, a leaf that turns varying, or `on_drift="widen"`), it says so, and `run` starts again.
 """
 
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 from jaxtyping import PyTree
 
-from .._cast.convert import widen
-from .._cast.enforce import OnDrift
 from .._compat import jit_is_disabled
 from .._core.diff import Comparison, compare
-from .._core.rules import join_dtypes, join_varying, only_strengthened
-from .._core.types import Kind, LeafType, aval_of, type_of
-from .._report.errors import Suspect
-from .._step.calling import CarryGuard, Step, copy_containers, widening_caller
-from .._step.packing import pack, repack, unpack, weak_positions
+from .._core.joins import join_shapes, join_varying, promote_types
+from .._core.rules import Refusal, only_strengthened, refusal
+from .._core.settings import setting_positions
+from .._core.types import Kind, Leaf, LeafType, aval_of, is_traceable, type_of
+from .._report.errors import DriftWarning, Suspect, drift_message, warn
+from .._step.calling import Step
+from .._step.guard import CarryGuard, GetSuspect
+from .._step.mutables import snapshot
+from .._step.packing import pack, repack, static_leaves, unpack, weak_positions
+from .._step.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
+from .._step.widening import inside_loop
+from .widening import holding, widened, wider_dtypes
 
 T = TypeVar("T")
+LoopOnDrift = Literal["cast", "warn", "widen", "raise"]
 
+_ADVICE = 'To lose nothing, pass on_drift="widen", or start from stable_state.settle(...).'
+_NEEDS_A_VALUE = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 
 _requests: contextvars.ContextVar[list["_Unsettled"]] = contextvars.ContextVar("requests")
+
+
+class Policy(NamedTuple):
+    on_drift: LoopOnDrift
+    check_values: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,59 +61,105 @@ class _Unsettled:
 jax.tree_util.register_dataclass(_Unsettled, data_fields=[], meta_fields=["targets"])
 
 
-def run(loop: Callable[[PyTree], T], init: PyTree) -> T:
+def run(loop: Callable[[PyTree], T], init: PyTree, policy: Policy) -> T:
     """Calls `loop` on the packed initial carry, widened until the body accepts it."""
-    packed = pack(init, note_weak=True)
+    packed, settings = pack(init, as_carry=True), frozenset()
+    refuse_untyped_arrays(packed, "carry")
     while True:
         requests: list[_Unsettled] = []
         token = _requests.set(requests)
         try:
             return loop(packed)
-        except TypeError:
+        except TypeError as error:
+            # `lax` gets the settings first, so that a loop that it accepts gives its result.
+            retry = isinstance(error, _NEEDS_A_VALUE) and not settings
+            if retry and (settings := setting_positions(init)):
+                packed = pack(init, as_carry=True, settings=settings)
+                continue
             if not requests:
                 raise
         finally:
             _requests.reset(token)
-        targets = dict(requests[-1].targets)
+        targets, lossless = dict(requests[-1].targets), policy.on_drift == "widen"
+        if lossless:
+            leaves = jax.tree.leaves(init)
+            targets = {i: holding(target, leaves[i]) for i, target in targets.items()}
         # From the original values, so that 0.1 does not reach float32 by way of bf16.
-        leaves, treedef = jax.tree.flatten(init)
-        leaves = [widen(x, targets[i]) if i in targets else x for i, x in enumerate(leaves)]
-        packed = repack(treedef.unflatten(leaves), packed)
+        checked = lossless or policy.check_values
+        packed = repack(widened(init, targets, checked=checked), packed)
 
 
 class Body:
-    """Advances a packed carry by `step(carry, *args) -> (carry, aux)`."""
+    """Advances a packed carry by `step(carry, *args) -> (carry, y, ...)`."""
 
-    def __init__(self, step: Step, loop: str, names: tuple[str, ...], on_drift: OnDrift) -> None:
+    def __init__(self, step: Step, loop: str, names: tuple[str, ...], policy: Policy) -> None:
         self._step = step
         self._names = ("carry", *names)
-        self._guard = CarryGuard(f"the carry of {loop}", on_drift)
+        self._on_drift = policy.on_drift
+        casting = "cast" if policy.on_drift == "widen" else policy.on_drift
+        advice = (
+            "No dtype holds both outside 64-bit mode." if casting != policy.on_drift else _ADVICE
+        )
+        self._guard = CarryGuard(f"the carry of {loop}", casting, policy.check_values, advice)
 
-    def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, Any]:
-        with widening_caller():
-            new, aux = self._step(copy_containers(unpack(packed)), *map(unpack, args))
+    def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, ...]:
+        """The step's output, with the carry and `y` packed."""
+        given = Untouched(**dict(zip(self._names, (packed, *args), strict=True)))
+        with inside_loop():
+            new, y, *rest = self._step(snapshot(unpack(packed)), *map(unpack, args))
+            given.check()
+            riding = any(map(static_leaves, (packed, *args)))  # then `lax` has no result to match
+            y = pack(y, settings=setting_positions(y) if riding else ())
+            refuse_escaping_tracers(y, "y", given)
             new = self._hold(packed, args, new)
-        return new if type(new) is _Unsettled else repack(new, packed), aux
+        if type(new) is _Unsettled and jit_is_disabled():
+            raise TypeError("the carry has to start wider")  # a Python loop would go on
+        return new if type(new) is _Unsettled else repack(new, packed), y, *rest
 
-    def _hold(self, packed: PyTree, args: Any, new: PyTree) -> PyTree:
+    def _hold(self, packed: PyTree, args: tuple[PyTree, ...], new: PyTree) -> PyTree:
         carry, free = unpack(packed), weak_positions(packed)
         comparison = compare(carry, new, "carry")
         if not comparison.changes and not comparison.mismatches:
             return new
-        suspect = Suspect(lambda *a: self._step(*a)[0], (carry, *map(unpack, args)), self._names)
-        if jit_is_disabled():  # a Python loop, in which nothing promotes the carry
-            if self._guard.on_drift == "cast":
+        leaves = jax.tree.leaves(carry)
+        if comparison.mismatches and any(map(_is_ref, leaves + comparison.leaves)):
+            return new  # `lax` has the better words for a misused ref
+        suspect = functools.partial(self._suspect, packed, args)
+        if self._on_drift == "widen":
+            wider = _lossless_targets(comparison, suspect)
+        elif jit_is_disabled():  # a Python loop, in which nothing promotes the carry
+            if self._on_drift != "raise":
                 comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
             return self._guard.hold_loosely(comparison, suspect, free)
-        leaves = jax.tree.leaves(carry)
-        if _lax_will_promote(comparison, leaves, free):
+        elif _lax_will_promote(comparison, leaves, free):
             return new
-        if self._guard.on_drift == "cast" and (targets := _targets(comparison, leaves, free)):
-            return _Unsettled(tuple(targets.items()))
-        return self._guard.hold(comparison, suspect)
+        else:
+            wider = {} if self._on_drift == "raise" else _promoted_targets(comparison, free)
+        if not wider:
+            return self._guard.hold(comparison, suspect)
+        if self._on_drift == "warn":
+            drifts = comparison.drifts([c for c in comparison.changes if c.position in wider])
+            hint = ", and is started wider"
+            warn(DriftWarning(drift_message(self._guard.subject, drifts, suspect(), hint), drifts))
+        static = static_leaves(packed)
+        types = {i: type_of(x) for i, x in enumerate(leaves) if i not in static and aval_of(x)}
+        return _Unsettled(tuple((types | wider).items()))
+
+    def _suspect(self, packed: PyTree, args: tuple[PyTree, ...]) -> Suspect:
+        """Settings are put back as they were, since a trace would make arrays of them."""
+        given = (packed, *args)
+
+        def step(*trees: PyTree) -> PyTree:
+            return self._step(*map(unpack, map(repack, trees, given)))[0]
+
+        return Suspect(step, tuple(map(unpack, given)), self._names)
 
 
-def _lax_will_promote(comparison: Comparison, leaves: list[Any], free: frozenset[int]) -> bool:
+def _is_ref(leaf: Leaf) -> bool:
+    return aval_of(leaf) is None and is_traceable(leaf)
+
+
+def _lax_will_promote(comparison: Comparison, leaves: list[Leaf], free: frozenset[int]) -> bool:
     """Whether this is `lax`'s first pass, and it is going to make a second."""
     promoted = [
         c
@@ -113,18 +173,25 @@ def _lax_will_promote(comparison: Comparison, leaves: list[Any], free: frozenset
     )
 
 
-def _targets(
-    comparison: Comparison, leaves: list[Any], free: frozenset[int]
-) -> dict[int, LeafType]:
-    """The types that the initial carry should have had; empty if it had them."""
+def _promoted_targets(comparison: Comparison, free: frozenset[int]) -> dict[int, LeafType]:
+    """The leaves that should have started varying or, if they began weak, promoted."""
     wider = {}
     for position, before, after in comparison.changes:
         target = join_varying(before, after)
         if position in free and before.dtype != after.dtype:
-            target = join_dtypes(target, after)
+            target = promote_types(target, after)
         if dataclasses.replace(target, weak_type=before.weak_type) != before:
             wider[position] = target
-    if not wider:
-        return {}
-    types = {i: type_of(x) for i, x in enumerate(leaves) if aval_of(x) is not None}
-    return {i: t for i, t in types.items() if i in free or t.varying} | wider
+    return wider
+
+
+def _lossless_targets(comparison: Comparison, suspect: GetSuspect) -> dict[int, LeafType]:
+    """The leaves that should have started wider, for `on_drift="widen"`."""
+    wider = wider_dtypes(comparison, lambda: t.literals() if (t := suspect().retrace()) else {})
+    for position, before, after in comparison.changes:
+        target = join_varying(wider.get(position, before), after)
+        if refusal(dataclasses.replace(target, dtype=after.dtype), after) is Refusal.SHAPE:
+            target = join_shapes(target, after)
+        if target != before:
+            wider[position] = target
+    return wider

@@ -1,55 +1,61 @@
-"""Drop-in `scan`, `while_loop` and `fori_loop`, and a body for anyone else's loop."""
+"""Drop-in `scan`, `while_loop` and `fori_loop`."""
 
-import functools
-import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
+from jax.tree_util import PyTreeDef
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
-from .._cast.enforce import OnDrift
-from .._compat import jit_is_disabled
-from .._core.diff import compare, one_level
-from .._report.errors import Suspect, check_callable, check_choice
-from .._step.calling import (
-    CarryGuard,
-    Step,
-    argument_names,
-    call_step,
-    check_half_of_pair,
-    split_pair,
-)
-from .._step.memo import memo_of
-from .._step.packing import pack, unpack
-from .bodies import Body, run
+from .._core.settings import setting_positions
+from .._core.trees import one_level
+from .._report.errors import check_callable, check_choice, check_flag
+from .._step.calling import check_half_of_pair, split_pair
+from .._step.memo import Function, GetFunction, wrapper_of
+from .._step.packing import Packed, pack, unpack
+from .._step.statics import refuse_unsliced_data
+from .bodies import Body, LoopOnDrift, Policy, run
 
 Carry = TypeVar("Carry")
-GetFunction = Callable[[], Any]
+Y = TypeVar("Y")
+
+_DEFAULT = Policy("cast", False)
 
 
 def scan(
-    f: Callable[[Carry, Any], tuple[Carry, PyTree]],
+    f: Callable[[Carry, PyTree], tuple[Carry, Y]],
     init: Carry,
     xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
-    on_drift: OnDrift = "cast",
-) -> tuple[Carry, PyTree]:
+    on_drift: LoopOnDrift = "cast",
+    check_values: bool = False,
+) -> tuple[Carry, Y]:
     """`jax.lax.scan`, with the carry held to its types by the cast rules.
 
-    Non-array leaves may ride along in `init`, `xs` and the outputs. With
-    `on_drift="raise"`, whatever would have been repaired raises `DriftError`.
+    Functions, strings and other settings may ride along in `init`, `xs` and the outputs.
 
-    >>> total, _ = ss.scan(lambda total, x: (total + x, None), 0, jnp.full(4, 0.5))
-    >>> float(total)
-    2.0
+    Args:
+        on_drift: `"widen"` starts the carry in the least type that loses nothing. `"cast"`
+            casts it back, with a warning if that can change a value. `"warn"` casts it back
+            and reports every repair. `"raise"` repairs nothing.
+        check_values: Raise at run time if a cast overflows, or changes an integer.
+
+    >>> add = lambda total, x: (total + x, None)
+    >>> ss.scan(add, jnp.int8(0), jnp.full(10, 100, jnp.int32), on_drift="widen")[0]
+    Array(1000, dtype=int32)
     """
-    body, _alive = _wrapped("f", f, _scan_body, on_drift)
-    xs = pack(xs)
-    output = run(lambda carry: jax.lax.scan(body, carry, xs, length, reverse, unroll), init)
+    check_callable("f", f)
+    policy = _policy(on_drift, check_values)
+    body, _alive = wrapper_of(f, _scan_body, policy)
+    rows = pack(xs, settings=setting_positions(xs))
+    if type(rows) is Packed:
+        refuse_unsliced_data(rows, length)
+    options = length, reverse, unroll, _split_transpose
+    output = run(lambda carry: jax.lax.scan(body, carry, rows, *options), init, policy)
     if type(output) is tuple:
         return unpack(output[0]), unpack(output[1])
     items, pair = one_level(output)  # like `lax`, keep the body's own kind of pair
@@ -61,117 +67,80 @@ def while_loop(
     body_fun: Callable[[Carry], Carry],
     init_val: Carry,
     *,
-    on_drift: OnDrift = "cast",
+    on_drift: LoopOnDrift = "cast",
+    check_values: bool = False,
 ) -> Carry:
-    """`jax.lax.while_loop`, with the carry held to its types by the cast rules.
+    """`jax.lax.while_loop`, with the carry held to its types. The keywords are those of `scan`.
 
-    >>> ss.while_loop(lambda n: n < 5, lambda n: n + jnp.int32(2), jnp.int8(0))
-    Array(6, dtype=int8)
+    >>> ss.while_loop(lambda n: n < 2, lambda n: n + 0.75, jnp.int32(0), on_drift="widen").item()
+    2.25
     """
-    body, _alive = _wrapped("body_fun", body_fun, _while_body, on_drift)
-    cond, _also_alive = _wrapped("cond_fun", cond_fun, _while_cond, on_drift)
-    return unpack(run(lambda carry: jax.lax.while_loop(cond, body, carry), init_val))
+    check_callable("body_fun", body_fun)
+    check_callable("cond_fun", cond_fun)
+    policy = _policy(on_drift, check_values)
+    body, _alive = wrapper_of(body_fun, _while_body, policy)
+    cond, _also_alive = wrapper_of(cond_fun, _while_cond)
+    return unpack(run(lambda carry: jax.lax.while_loop(cond, body, carry), init_val, policy))
 
 
 def fori_loop(
     lower: Int[ArrayLike, ""],
     upper: Int[ArrayLike, ""],
-    body_fun: Callable[[Any, Carry], Carry],
+    body_fun: Callable[[PyTree, Carry], Carry],
     init_val: Carry,
     *,
     unroll: int | bool | None = None,
-    on_drift: OnDrift = "cast",
+    on_drift: LoopOnDrift = "cast",
+    check_values: bool = False,
 ) -> Carry:
-    """`jax.lax.fori_loop`, with the carry held to its types by the cast rules.
+    """`jax.lax.fori_loop`, with the carry held to its types. The keywords are those of `scan`.
 
-    >>> ss.fori_loop(0, 4, lambda i, n: n + jnp.int32(i), jnp.int8(0))
+    >>> ss.fori_loop(0, 4, lambda i, n: n + jnp.int32(i), jnp.int8(0), check_values=True)
     Array(6, dtype=int8)
     """
-    body, _alive = _wrapped("body_fun", body_fun, _fori_body, on_drift)
-    return unpack(run(lambda c: jax.lax.fori_loop(lower, upper, body, c, unroll=unroll), init_val))
+    check_callable("body_fun", body_fun)
+    policy = _policy(on_drift, check_values)
+    body, _alive = wrapper_of(body_fun, _fori_body, policy)
+
+    def loop(carry: PyTree) -> PyTree:
+        return jax.lax.fori_loop(lower, upper, body, carry, unroll=unroll)
+
+    return unpack(run(loop, init_val, policy))
 
 
-def stabilize_step(step: Step, *, has_aux: bool = False, on_drift: OnDrift = "cast") -> Step:
-    """Wraps `step(carry, *args)` so that it returns a carry of the type it was given.
-
-    This is for `jit` and for other libraries' loops. A leaf that comes in weakly typed
-    may still be promoted, as those loops expect; `settle` prevents that.
-
-    Args:
-        step: Returns the new carry, or `(carry, aux)` with `has_aux=True`.
-        has_aux: Whether `step` returns a second value, which passes through untouched.
-        on_drift: `"cast"` repairs what the cast rules allow; `"raise"` repairs nothing.
-
-    >>> step = ss.stabilize_step(lambda n, k: n + k)
-    >>> step(jnp.int8(1), jnp.int32(2))
-    Array(3, dtype=int8)
-    """
-    check_callable("step", step)
-    check_choice("on_drift", on_drift, "cast", "raise")
-    guard = CarryGuard("the carry of the step", on_drift)
-
-    @functools.wraps(step, updated=())
-    def stable_step(carry: PyTree, *args: Any, **kwargs: Any) -> Any:
-        new, aux = call_step(step, carry, args, kwargs, has_aux)
-        comparison = compare(carry, new, "carry")
-        if comparison.changes or comparison.mismatches:
-            suspect = Suspect(
-                lambda c, *a: call_step(step, c, a, kwargs, has_aux)[0],
-                (carry, *args),
-                argument_names(step, len(args)),
-            )
-            free = {c.position for c in comparison.changes if c.before.weak_type}
-            new = guard.hold_loosely(comparison, suspect, free)
-        return (new, aux) if has_aux else new
-
-    return stable_step
+def _policy(on_drift: LoopOnDrift, check_values: bool) -> Policy:
+    if on_drift == "cast" and check_values is False:
+        return _DEFAULT
+    check_choice("on_drift", on_drift, "cast", "raise", "warn", "widen")
+    check_flag("check_values", check_values)
+    return Policy(on_drift, bool(check_values))
 
 
-def _wrapped(
-    name: str, function: Any, wrap: Callable[[GetFunction, OnDrift], Any], on_drift: OnDrift
-) -> tuple[Any, Any]:
-    """The wrapper of `function`, and the function it calls, for the caller to keep alive.
-
-    JAX caches traces by function, so each function keeps one wrapper, which holds it weakly.
-    """
-    check_callable(name, function)
-    if on_drift != "cast":
-        check_choice("on_drift", on_drift, "cast", "raise")
-    memo = None if jit_is_disabled() else memo_of(function)
-    if memo is None:
-        return wrap(lambda: function, on_drift), function
-    entry = memo.get((wrap, on_drift))
-    if entry is None or (alive := entry[1]()) is None:
-        reference, alive = weakref.ref(function), function
-        entry = memo[wrap, on_drift] = wrap(reference, on_drift), reference
-    return entry[0], alive
-
-
-def _scan_body(get: GetFunction, on_drift: OnDrift) -> Any:
-    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, Any]:
+def _scan_body(get: GetFunction, policy: Policy) -> Function:
+    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree, PyTreeDef]:
         output = get()(carry, x)
         new, y, pair = split_pair(output, "the body of scan must return a pair (carry, y)")
         check_half_of_pair(carry, new, output, "the body must return a pair (carry, y)")
-        return new, (y, pair)
+        return new, y, pair
 
-    body = Body(step, "scan", ("x",), on_drift)
+    body = Body(step, "scan", ("x",), policy)
 
-    def scan_body(carry: PyTree, x: PyTree) -> Any:
-        new, (y, pair) = body(carry, x)
-        return pair.unflatten([new, pack(y)])
+    def scan_body(carry: PyTree, x: PyTree) -> PyTree:
+        new, y, pair = body(carry, x)
+        return pair.unflatten([new, y])
 
     return scan_body
 
 
-def _while_body(get: GetFunction, on_drift: OnDrift) -> Any:
-    body = Body(lambda carry: (get()(carry), None), "while_loop", (), on_drift)
+def _while_body(get: GetFunction, policy: Policy) -> Function:
+    body = Body(lambda carry: (get()(carry), None), "while_loop", (), policy)
     return lambda carry: body(carry)[0]
 
 
-def _while_cond(get: GetFunction, _: OnDrift) -> Any:
+def _while_cond(get: GetFunction) -> Function:
     return lambda carry: get()(unpack(carry))
 
 
-def _fori_body(get: GetFunction, on_drift: OnDrift) -> Any:
-    body = Body(lambda carry, i: (get()(i, carry), None), "fori_loop", ("i",), on_drift)
+def _fori_body(get: GetFunction, policy: Policy) -> Function:
+    body = Body(lambda carry, i: (get()(i, carry), None), "fori_loop", ("i",), policy)
     return lambda i, carry: body(carry, i)[0]

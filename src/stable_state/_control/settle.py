@@ -1,96 +1,125 @@
 """The initial carry that a step returns unchanged in type."""
 
 import collections
-from typing import Any
+import dataclasses
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.convert import guard_values, widen
-from .._core.diff import Drift, Keys, compare
-from .._core.rules import join, only_strengthened, python_zero
-from .._core.tracing import trace
-from .._core.types import Kind, LeafType, aval_of, is_none, type_of
+from .._cast.convert import widen
+from .._core.diff import Comparison, Drift, compare
+from .._core.joins import join_shapes, join_varying, python_zero
+from .._core.rules import only_strengthened
+from .._core.tracing import Trace, trace
+from .._core.trees import by_path, none_paths, one_level, with_leaves
+from .._core.types import Kind, Leaf, LeafType, aval_of, type_of
 from .._report.errors import DriftError, Suspect, check_callable, drift_error
-from .._step.calling import Step, argument_names, carry_only, widening_caller
+from .._step.calling import Step, StepCall
+from .._step.widening import inside_settle
+from .widening import holding, widened, wider_dtypes
+
+Carry = TypeVar("Carry")
 
 # More changes than this to one leaf, or to one slot's depth, is growth without end.
 _MOST_WIDENINGS = 12
 
 
-def settle(step: Step, carry: PyTree, *args: Any, has_aux: bool = False) -> PyTree:
-    """Widens `carry` as little as it can, until `step` needs no cast.
+def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Carry:
+    """Widens `carry` as little as it can, until `step` needs no cast. No value changes.
 
-    Dtypes, weak types, shapes and varying axes are widened, and `None` slots that the step
-    fills become zeros. The step is only traced. Nothing is narrowed, so a leaf that the
-    step narrows, or that grows without end, raises `DriftError`.
+    Dtypes, weak types, shapes and varying axes are widened, and the `None` slots and dict
+    keys that the step fills become zeros. The step is only traced. Nothing is narrowed, so a
+    leaf that the step narrows, or that grows without end, raises `DriftError`.
 
     >>> step = lambda c: {"n": c["n"] + jnp.float32(0.5), "last": c["n"]}
     >>> ss.settle(step, {"n": jnp.int32(1), "last": None})
     {'last': Array(0., dtype=float32), 'n': Array(1., dtype=float32)}
     """
     check_callable("step", step)
-    with widening_caller():
-        template = _fixed_point(
-            carry_only(step, has_aux), carry, args, argument_names(step, len(args))
-        )
-    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(carry))
-
-    def realise(keys: Keys, value: Any, target: Any) -> Any:
-        if value is None:
-            return target if abstract else jax.tree.map(_zeros, target)
-        if value is target:
-            return value
-        widened = widen(value, type_of(target))
-        if isinstance(widened, Tracer | jax.ShapeDtypeStruct):
-            return widened
-        # JAX calls float16 wider than int32, though it ends at 65504.
-        return guard_values(value, widened, "carry" + jax.tree_util.keystr(keys))
-
-    return jax.tree.map_with_path(realise, carry, template, is_leaf=is_none)
+    with inside_settle():
+        template = _fixed_point(StepCall(step, args, {}, has_aux).on(carry))
+    given, wanted = by_path(carry), by_path(template)
+    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in given.values())
+    targets = {
+        position: type_of(wanted[keys])
+        for position, (keys, leaf) in enumerate(given.items())
+        if wanted[keys] is not leaf
+    }
+    slots = {k: x if abstract else _zeros(x) for k, x in wanted.items() if k not in given}
+    return with_leaves(template, by_path(widened(carry, targets, checked=True)) | slots)
 
 
-def _fixed_point(step: Step, carry: PyTree, args: Any, names: tuple[str, ...]) -> PyTree:
-    """`carry`, with a `ShapeDtypeStruct` for each leaf that has to change."""
-    widenings: collections.Counter[Any] = collections.Counter()
-    slots = [keys for keys, x in jax.tree.leaves_with_path(carry, is_leaf=is_none) if x is None]
+def _fixed_point(call: Suspect) -> PyTree:
+    """The carry, with a `ShapeDtypeStruct` for each leaf that has to change."""
+    carry, *args = call.arguments
+    given = by_path(carry)
+    nodes = {keys[:i] for keys in (*given, *none_paths(carry), ()) for i in range(len(keys) + 1)}
+    widenings: collections.Counter[KeyPath] = collections.Counter()
     while True:
-        new = trace(step, carry, *args).result
-        comparison = compare(carry, new, "carry")
-        drifts, suspect = comparison.drifts(), Suspect(step, (carry, *args), names)
+        traced = trace(call.step, carry, *args)
+        comparison = compare(carry, traced.result, "carry")
+        drifts, suspect = comparison.drifts(), call._replace(arguments=(carry, *args))
         if comparison.mismatches:
-            broken = [d for d in drifts if {"structure", "static"}.intersection(d.changes)]
-            if any(drift.before != "None" for drift in broken):
+            broken = [drift for drift in drifts if drift.is_structural]
+            if any(drift.before not in ("None", "absent") for drift in broken):
                 raise _never_settles(drifts, suspect)
-            grown = {next(s for s in slots if d.keys[: len(s)] == s) for d in broken}
-            carry = jax.tree.map(lambda a, b: b if a is None else a, carry, new, is_leaf=is_none)
-        else:
-            leaves, grown = jax.tree.leaves(carry), set()
-            for (position, before, after), drift in zip(comparison.changes, drifts, strict=True):
-                if (target := join(before, after)) != before:
-                    leaves[position] = target.struct()
-                    grown.add(drift.keys)
-            if not grown:
-                # A leaf that is merely reset to a Python scalar is accepted by every loop.
-                if left := [d for d in drifts if not only_strengthened(d.after, d.before)]:
-                    raise _never_settles(left, suspect)
-                return carry
-            carry = comparison.treedef.unflatten(leaves)
+            grown = {_last_among(nodes, drift.keys) for drift in broken}
+            carry = _filled(carry, comparison.tree)
+        elif targets := _targets(comparison, traced, given):
+            grown = set(targets)
+            carry = with_leaves(carry, {keys: t.struct() for keys, t in targets.items()})
+        elif left := [d for d in drifts if not only_strengthened(d.after, d.before)]:
+            raise _never_settles(left, suspect)
+        else:  # a leaf that is merely reset to a Python scalar is accepted by every loop
+            return carry
         widenings.update(grown)
         if max(widenings.values()) > _MOST_WIDENINGS:
             raise _never_settles(drifts, suspect)
+
+
+def _targets(
+    comparison: Comparison, traced: Trace, given: dict[KeyPath, Leaf]
+) -> dict[KeyPath, LeafType]:
+    wider, targets = wider_dtypes(comparison, traced.literals), {}
+    for (position, before, after), drift in zip(
+        comparison.changes, comparison.drifts(), strict=True
+    ):
+        target = wider.get(position, before)
+        if before.dtype == after.dtype and not after.weak_type:
+            target = dataclasses.replace(target, weak_type=False)
+        target = join_shapes(join_varying(target, after), after)
+        if target != before:
+            targets[drift.keys] = (
+                holding(target, given[drift.keys]) if drift.keys in given else target
+            )
+    return targets
+
+
+def _filled(old: PyTree, new: PyTree) -> PyTree:
+    """`old`, with what `new` has in its empty slots."""
+    if old is None:
+        return new
+    if jax.tree_util.all_leaves([old]):
+        return old
+    olds, (news, treedef) = dict(one_level(old)[0]), one_level(new)
+    return treedef.unflatten([_filled(olds.get(key), child) for key, child in news])
+
+
+def _last_among(nodes: set[KeyPath], keys: KeyPath) -> KeyPath:
+    return next(keys[:i] for i in range(len(keys), -1, -1) if keys[:i] in nodes)
 
 
 def _never_settles(drifts: list[Drift], suspect: Suspect) -> DriftError:
     return drift_error("the carry never settles: after every widening it still", drifts, suspect)
 
 
-def _zeros(struct: Any) -> Any:
+def _zeros(struct: Leaf) -> Leaf:
     if aval_of(struct) is None:
         return struct
-    target: LeafType = type_of(struct)
+    target = type_of(struct)
     if target.kind == Kind.OPAQUE:
         return widen(jnp.zeros(target.shape, target.dtype), target)
     return widen(jnp.asarray(python_zero(target.kind)), target)

@@ -1,27 +1,34 @@
 """Two trees to `Drift` records."""
 
-import contextlib
 import dataclasses
-import gc
+import functools
 import reprlib
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.tree_util as jtu
+from jax.core import ShapedArray
+from jax.tree_util import KeyPath, PyTreeDef
 from jaxtyping import PyTree
 
-from .types import LeafType, aval_of, is_traceable, type_of
+from .trees import one_level
+from .types import Leaf, LeafType, aval_of, is_traceable, type_of
 
-Keys = tuple[Any, ...]
-
-_ASPECTS = {
-    "dtype": "dtype",
-    "weak_type": "weak_type",
-    "shape": "shape",
-    "sharding": "spec",
-    "varying": "varying",
+# Each way in which a type can change, gravest first, and the part of the type that shows it.
+ASPECTS: dict[str, Callable[[LeafType], object]] = {
+    "dtype": lambda t: t.dtype,
+    "shape": lambda t: t.shape,
+    "varying": lambda t: t.varying,
+    "reduced": lambda t: t.reduced,
+    "unreduced": lambda t: (t.unreduced, t.unreduced_kind),
+    "sharding": lambda t: t.spec,
+    "memory_space": lambda t: t.memory_space,
+    "layout": lambda t: t.layout,
+    "weak_type": lambda t: t.weak_type,
 }
+_LISTED_FIRST = ("dtype", "weak_type", "shape", "sharding", "varying")
+_LISTED = (*_LISTED_FIRST, *(name for name in ASPECTS if name not in _LISTED_FIRST))
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 
@@ -35,12 +42,13 @@ class Drift:
         before: The type of an array leaf (`.shape`, `.dtype`, `.weak_type`), or a short
             description of anything else.
         after: Likewise.
-        changes: Some of `"dtype"`, `"weak_type"`, `"shape"`, `"sharding"` and `"varying"`;
-            or one of `"structure"`, `"static"` (a non-array leaf) and `"placement"`.
+        changes: Some of `"dtype"`, `"weak_type"`, `"shape"`, `"sharding"`, `"varying"`,
+            `"reduced"`, `"unreduced"`, `"memory_space"` and `"layout"`; or one of
+            `"structure"`, `"static"` (a non-array leaf) and `"placement"`.
         root: What the tree is called in messages, such as `"carry"`.
     """
 
-    keys: Keys
+    keys: KeyPath
     before: LeafType | str
     after: LeafType | str
     changes: tuple[str, ...]
@@ -49,6 +57,11 @@ class Drift:
     @property
     def path(self) -> str:
         return self.root + jtu.keystr(self.keys)
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether a container or a non-array leaf changed, rather than an array's type."""
+        return "structure" in self.changes or "static" in self.changes
 
     def __repr__(self) -> str:
         return f"Drift({self.path or '<root>'}: {self.before} -> {self.after})"
@@ -69,8 +82,8 @@ class Comparison:
     Paths cost more than types, so they are worked out only when `drifts` is called.
     """
 
-    leaves: list[Any]
-    treedef: Any
+    leaves: list[Leaf]
+    treedef: PyTreeDef
     changes: list[Change]
     # Non-empty when the structure or a non-array leaf differs, and then holds every drift.
     mismatches: list[Drift]
@@ -83,16 +96,15 @@ class Comparison:
         changes = self.changes if changes is None else changes
         if not changes:
             return []
-        with _collector_paused():
-            paths = jtu.tree_leaves_with_path(self.tree)
-            drifts = [_type_drift(paths[i][0], old, new, self.root) for i, old, new in changes]
-            del paths  # or the collector would wake to them
-        return drifts
+        # Only the wanted paths are kept: 100,000 live tuples would slow the garbage collector.
+        wanted = {change.position for change in changes}
+        paths = _paths_at(self.tree, wanted)
+        return [_type_drift(paths[i], old, new, self.root) for i, old, new in changes]
 
     def retarget(self, target: Callable[[Change], LeafType]) -> "Comparison":
         """The same comparison, with each changed leaf held to `target(change)` instead."""
         changes = (Change(c.position, target(c), c.after) for c in self.changes)
-        return dataclasses.replace(self, changes=[c for c in changes if c.before != c.after])
+        return dataclasses.replace(self, changes=[c for c in changes if differ(c.before, c.after)])
 
 
 def compare(before: PyTree, after: PyTree, root: str = "") -> Comparison:
@@ -113,63 +125,69 @@ def diff(before: PyTree, after: PyTree) -> tuple[Drift, ...]:
     >>> ss.diff({"n": jnp.int32(0), "w": 1.0}, {"n": jnp.float32(0.5), "w": 2.0})
     (Drift(['n']: int32[] -> float32[]),)
     """
-    with _collector_paused():
-        return tuple(compare(before, after).drifts())
+    return tuple(compare(before, after).drifts())
 
 
-def one_level(node: PyTree) -> tuple[list[tuple[Keys, Any]], Any]:
-    """The children of `node` with their keys, and the treedef of that level alone."""
-    visits = iter([False])  # the first node asked about is `node` itself
-    return jtu.tree_flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+def differ(before: LeafType, after: LeafType) -> bool:
+    return before != after or on_other_meshes(before, after)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Paths are small objects with no cycles. Collecting among them would double the time."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
+def on_other_meshes(a: LeafType, b: LeafType) -> bool:
+    """To JAX a mesh is part of a type if it has explicit axes, and the other type has one."""
+    if a.mesh is None or b.mesh is None:
+        return False
+    meshes = a.mesh.abstract_mesh, b.mesh.abstract_mesh
+    return meshes[0] != meshes[1] and any(mesh.explicit_axes for mesh in meshes)
+
+
+def same_static(a: Leaf, b: Leaf) -> bool:
+    if is_traceable(a) and is_traceable(b):  # tokens and refs have types, but no values
+        return a is b or jax.typeof(a) == jax.typeof(b)
     try:
-        yield
-    finally:
-        gc.enable()
+        return a is b or (type(a) is type(b) and bool(a == b))
+    except (TypeError, ValueError):
+        return False
 
 
-def _changes(old_leaves: list[Any], new_leaves: list[Any]) -> list[Change] | None:
+def _paths_at(tree: PyTree, positions: set[int]) -> dict[int, KeyPath]:
+    items = enumerate(jtu.tree_leaves_with_path(tree))
+    return {position: keys for position, (keys, _) in items if position in positions}
+
+
+def _changes(old_leaves: list[Leaf], new_leaves: list[Leaf]) -> list[Change] | None:
     """The leaves whose type changed, or `None` if a non-array leaf did."""
     changes = []
     # Big trees repeat a few types. Each entry holds its avals, so their ids stay theirs.
-    seen: dict[tuple[int, int], tuple[Any, ...]] = {}
+    seen: dict[tuple[int, int], tuple[LeafType, LeafType, bool, ShapedArray, ShapedArray]] = {}
     for position, (old, new) in enumerate(zip(old_leaves, new_leaves, strict=True)):
         if old is new:
             continue
         old_aval, new_aval = aval_of(old), aval_of(new)
         if old_aval is None or new_aval is None:
-            if not _same_static(old, new):
+            if not same_static(old, new):
                 return None
         elif old_aval is not new_aval and old_aval != new_aval:
             pair = id(old_aval), id(new_aval)
             if pair not in seen or not old_aval.sharding.mesh.empty:
-                seen[pair] = type_of(old), type_of(new), old_aval, new_aval
-            before, after, _, _ = seen[pair]
-            if before != after:
+                before, after = type_of(old), type_of(new)
+                seen[pair] = before, after, differ(before, after), old_aval, new_aval
+            before, after, differs, _, _ = seen[pair]
+            if differs:
                 changes.append(Change(position, before, after))
     return changes
 
 
-def _type_drift(keys: Keys, before: LeafType, after: LeafType, root: str) -> Drift:
-    changes = [k for k, name in _ASPECTS.items() if getattr(before, name) != getattr(after, name)]
-    return Drift(keys, before, after, tuple(changes), root)
+def _type_drift(keys: KeyPath, before: LeafType, after: LeafType, root: str) -> Drift:
+    return Drift(keys, before, after, _aspects(before, after, on_other_meshes(before, after)), root)
 
 
-def _same_static(a: Any, b: Any) -> bool:
-    if is_traceable(a) and is_traceable(b):  # tokens and refs have types, but no values
-        return jax.typeof(a) == jax.typeof(b)
-    try:
-        return a is b or (type(a) is type(b) and bool(a == b))
-    except (TypeError, ValueError):
-        return False
+@functools.lru_cache(maxsize=64)  # big trees repeat a few changes
+def _aspects(before: LeafType, after: LeafType, other_mesh: bool) -> tuple[str, ...]:
+    return tuple(
+        name
+        for name in _LISTED
+        if ASPECTS[name](before) != ASPECTS[name](after) or (other_mesh and name == "sharding")
+    )
 
 
 _ABSENT = object()
@@ -177,31 +195,31 @@ _ABSENT = object()
 
 def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
     """Descends to the smallest differing subtrees. No recursion, since trees can be deep."""
-    stack: list[tuple[Keys, Any, Any]] = [((), before, after)]
+    stack: list[tuple[KeyPath, PyTree, PyTree]] = [((), before, after)]
     while stack:
         keys, old, new = stack.pop()
         if old is new:
             continue
         if old is _ABSENT or new is _ABSENT:
-            yield Drift(keys, _describe(old), _describe(new), ("structure",), root)
+            yield Drift(keys, describe(old), describe(new), ("structure",), root)
         elif not jtu.all_leaves((old, new)):
             children = yield from _compare_nodes(keys, old, new, root)
             stack.extend(reversed(children))
         elif (changes := _changes([old], [new])) is None:
-            yield Drift(keys, _describe(old), _describe(new), ("static",), root)
+            yield Drift(keys, describe(old), describe(new), ("static",), root)
         elif changes:
             yield _type_drift(keys, changes[0].before, changes[0].after, root)
 
 
 def _compare_nodes(
-    keys: Keys, old: Any, new: Any, root: str
-) -> Generator[Drift, None, list[tuple[Keys, Any, Any]]]:
+    keys: KeyPath, old: PyTree, new: PyTree, root: str
+) -> Generator[Drift, None, list[tuple[KeyPath, PyTree, PyTree]]]:
     """Yields the drift of one level, if any, and returns the children to compare next."""
     (old_items, old_def), (new_items, new_def) = one_level(old), one_level(new)
     if old_def == new_def:
         return [(keys + k, a, b) for (k, a), (_, b) in zip(old_items, new_items, strict=True)]
     if type(old) is not type(new) or isinstance(old, list | tuple):
-        yield Drift(keys, _describe(old), _describe(new), ("structure",), root)
+        yield Drift(keys, describe(old), describe(new), ("structure",), root)
         return []
     olds, news = dict(old_items), dict(new_items)
     if list(olds) == list(news):
@@ -212,7 +230,9 @@ def _compare_nodes(
     return [(keys + k, olds.get(k, _ABSENT), news.get(k, _ABSENT)) for k in olds | news]
 
 
-def _static_fields(old: Any, new: Any, old_def: Any, new_def: Any) -> tuple[str, str]:
+def _static_fields(
+    old: PyTree, new: PyTree, old_def: PyTreeDef, new_def: PyTreeDef
+) -> tuple[str, str]:
     """Describes two nodes of one class by the static data in which they differ."""
     names = []
     if dataclasses.is_dataclass(old):
@@ -220,14 +240,15 @@ def _static_fields(old: Any, new: Any, old_def: Any, new_def: Any) -> tuple[str,
         names = [f.name for f in dataclasses.fields(old) if f.name not in children]
         names = [n for n in names if getattr(old, n, None) != getattr(new, n, None)]
 
-    def describe(node: Any, treedef: Any) -> str:
+    def spell(node: PyTree, treedef: PyTreeDef) -> str:
         fields = ", ".join(f"{n}={_brief.repr(getattr(node, n, None))}" for n in names)
-        return f"{type(node).__name__}({fields or _brief.repr(treedef.node_data()[1])})"
+        _, data = treedef.node_data() or (None, None)
+        return f"{type(node).__name__}({fields or _brief.repr(data)})"
 
-    return describe(old, old_def), describe(new, new_def)
+    return spell(old, old_def), spell(new, new_def)
 
 
-def _describe(node: Any) -> LeafType | str:
+def describe(node: PyTree) -> LeafType | str:
     if node is _ABSENT:
         return "absent"
     if node is None:

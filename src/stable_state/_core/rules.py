@@ -2,13 +2,14 @@
 
 import dataclasses
 import enum
-from typing import Any
+import functools
 
-import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from .diff import Drift
-from .types import Kind, LeafType, is_half
+from .types import DType, Kind, LeafType, is_half, kind_of
 
 
 class Refusal(enum.Enum):
@@ -20,6 +21,8 @@ class Refusal(enum.Enum):
     HIGHER_KIND = enum.auto()
     SHAPE = enum.auto()
     VARYING = enum.auto()
+    REDUCTION = enum.auto()
+    LAYOUT = enum.auto()
 
 
 def refusal(before: LeafType, after: LeafType) -> Refusal | None:
@@ -33,7 +36,21 @@ def refusal(before: LeafType, after: LeafType) -> Refusal | None:
         return Refusal.SHAPE
     if not after.varying <= before.varying:
         return Refusal.VARYING
-    return None
+    if not _reduces_alike(before, after):
+        return Refusal.REDUCTION
+    return None if before.layout == after.layout else Refusal.LAYOUT
+
+
+def _reduces_alike(before: LeafType, after: LeafType) -> bool:
+    """Resharding can finish a pending sum, and mark or unmark an explicit axis as reduced.
+
+    In `shard_map` these marks decide which values are summed, which only the user knows.
+    """
+    marked = (before.reduced ^ after.reduced) | (before.unreduced ^ after.unreduced)
+    if marked & (before.manual_axes | after.manual_axes):
+        return False
+    same_kind = before.unreduced_kind == after.unreduced_kind
+    return not before.unreduced or (before.unreduced <= after.unreduced and same_kind)
 
 
 def refusal_of(drift: Drift) -> Refusal | None:
@@ -63,50 +80,46 @@ def broadcasts(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return all(n in (1, m) for n, m in zip(source, target, strict=True))
 
 
-def loses_precision(before: LeafType, after: LeafType) -> bool:
-    """Whether casting back rounds into a float narrower than 32 bits.
+@functools.cache
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    kinds = kind_of(wide), kind_of(narrow)
+    if wide == narrow or Kind.OPAQUE in kinds or kinds[0] < kinds[1]:
+        return wide == narrow
+    if kinds[1] == Kind.BOOL:
+        return True
+    if kinds[0] == Kind.INT:
+        outer, inner = jnp.iinfo(wide), jnp.iinfo(narrow)
+        return outer.min <= inner.min and inner.max <= outer.max
+    outer = jnp.finfo(wide)
+    if kinds[1] == Kind.INT:
+        return jnp.iinfo(narrow).max <= min(2 ** (outer.nmant + 1), float(outer.max))
+    inner = jnp.finfo(narrow)
+    return (
+        inner.nmant <= outer.nmant
+        and float(inner.max) <= float(outer.max)
+        and float(outer.smallest_subnormal) <= float(inner.smallest_subnormal)
+    )
 
-    A weak value has no precision of its own to lose: any operand would narrow it too.
+
+def holds_literal(dtype: DType, literal: ArrayLike, *, exactly: bool = False) -> bool:
+    """Whether a number that the user wrote survives in `dtype`.
+
+    No binary float is `0.1`, so a float is taken to survive wherever it stays in range,
+    unless it is wanted `exactly`.
     """
-    if not is_half(before.dtype) or after.weak_type or before.dtype == after.dtype:
+    value = np.asarray(literal)
+    if kind_of(value.dtype) > kind_of(dtype):
         return False
-    return after.kind == Kind.FLOAT or (after.kind == Kind.INT and after.dtype.itemsize > 1)
+    with np.errstate(all="ignore"):
+        cast = value.astype(dtype)
+    if kind_of(value.dtype) < Kind.FLOAT:  # Python compares integers and floats exactly
+        widest = np.complex128 if kind_of(dtype) >= Kind.FLOAT else object
+        return cast.astype(widest).tolist() == value.tolist()
+    value, cast = value.astype(np.complex128), cast.astype(np.complex128)
+    return bool(np.allclose(cast, value, 0 if exactly else 2**-4, 0, equal_nan=True))
 
 
-def join_dtypes(before: LeafType, after: LeafType) -> LeafType:
-    """`before`, with the least dtype and weakness that holds both, by JAX's promotion."""
-    if before.dtype == after.dtype:
-        return dataclasses.replace(before, weak_type=before.weak_type and after.weak_type)
-    if Kind.OPAQUE in (before.kind, after.kind):
-        return before
-    try:
-        with jax.numpy_dtype_promotion("standard"):
-            dtype, weak_type = jax.dtypes.result_type(
-                _operand(before), _operand(after), return_weak_type_flag=True
-            )
-    except ValueError:  # JAX promotes no 8-bit float or 4-bit integer
-        dtype, weak_type = max(before, after, key=lambda t: (t.kind, t.dtype.itemsize)).dtype, False
-    return dataclasses.replace(before, dtype=jnp.dtype(dtype), weak_type=weak_type)
-
-
-def join_varying(before: LeafType, after: LeafType) -> LeafType:
-    if after.varying <= before.varying:
-        return before
-    return dataclasses.replace(before, varying=before.varying | after.varying, mesh=after.mesh)
-
-
-def join(before: LeafType, after: LeafType) -> LeafType:
-    """The type nearest to `after` that a value of type `before` can take without loss."""
-    joined = join_varying(join_dtypes(before, after), after)
-    if reshapes(before.shape, after.shape) or broadcasts(before.shape, after.shape):
-        mesh = after.mesh if joined.mesh is None else joined.mesh
-        return dataclasses.replace(joined, shape=after.shape, spec=after.spec, mesh=mesh)
-    return joined
-
-
-def python_zero(kind: Kind) -> Any:
-    return (False, 0, 0.0, 0j)[kind]
-
-
-def _operand(leaf: LeafType) -> Any:
-    return python_zero(leaf.kind) if leaf.weak_type else leaf.dtype
+def is_coarse(before: LeafType, after: LeafType) -> bool:
+    """Whether casting back rounds a strong value into a float narrower than 32 bits."""
+    return is_half(before.dtype) and not after.weak_type and not holds(before.dtype, after.dtype)

@@ -1,52 +1,131 @@
-"""Tracing a step for its types, without computing anything."""
+"""Tracing a function for its types, without computing anything."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import PyTree
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Jaxpr, Literal
+from jax.tree_util import KeyPath, PyTreeDef
+from jaxtyping import Array, PyTree
 
 from .. import _compat
-from .types import aval_of, type_of
+from .types import Kind, Leaf, as_operand, aval_of, dtype_of, kind_of, type_of
 
 
-class Trace(NamedTuple):
-    """A traced call. The jaxpr's inputs and outputs are the array leaves of these trees."""
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A traced call. The jaxpr's inputs and outputs are the arrays among these leaves."""
 
-    jaxpr: Any
+    jaxpr: Jaxpr
+    constants: list[Leaf]
     arguments: tuple[PyTree, ...]
-    result: PyTree  # with a `ShapeDtypeStruct` for each array
+    # The result, with a `ShapeDtypeStruct` for each array. It is kept flat, as not every
+    # container accepts such a leaf.
+    leaves: dict[KeyPath, Leaf]
+    treedef: PyTreeDef
+
+    @property
+    def result(self) -> PyTree:
+        return self.treedef.unflatten(self.leaves.values())
+
+    @property
+    def input_paths(self) -> list[KeyPath]:
+        return [keys for keys, x in jax.tree.leaves_with_path(self.arguments) if aval_of(x)]
+
+    @property
+    def output_paths(self) -> list[KeyPath]:
+        return [keys for keys, x in self.leaves.items() if aval_of(x)]
+
+    def literals(self) -> dict[KeyPath, np.ndarray]:
+        """The outputs that are one number written in the code, such as `0` or `jnp.zeros(3)`."""
+        known = {
+            var: value
+            for var, value in zip(self.jaxpr.constvars, self.constants, strict=True)
+            if _is_number(value)
+        }
+
+        def read(atom: Leaf) -> Leaf:
+            if isinstance(atom, Literal):
+                return atom.val if _is_number(atom.val) else None
+            return known.get(atom)
+
+        for eqn in self.jaxpr.eqns:
+            if eqn.primitive.name in _compat.COPIES and (value := read(eqn.invars[0])) is not None:
+                known[eqn.outvars[0]] = np.asarray(value).astype(dtype_of(eqn.outvars[0]))
+        values = zip(self.output_paths, map(read, self.jaxpr.outvars), strict=True)
+        return {keys: np.asarray(value) for keys, value in values if value is not None}
 
 
-def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace:
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """What a user's function raised while we were only trying it."""
+
+    error: Exception
+
+    def without_frames(self) -> "Failure":
+        """Only the class of the error is kept, so that its frames' tracers are let go."""
+        return Failure(Exception.__new__(type(self.error)))
+
+
+def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
+    """The one place that catches any exception. Each caller says what a failure means.
+
+    Inside a trace, it also keeps the exception from aborting that trace: JAX never frees
+    what an aborted trace closed over.
+    """
+    try:
+        return function()
+    except Exception as error:
+        return Failure(error)
+
+
+def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Failure:
     """Like `jax.eval_shape`, but non-array leaves pass through and nothing is cached."""
     leaves, treedef = jax.tree.flatten(arguments)
     positions = [i for i, leaf in enumerate(leaves) if aval_of(leaf) is not None]
-    results = []
+    outcomes = []
 
-    def flat_function(*arrays: Any) -> list[Any]:
+    def flat_function(*arrays: Array) -> list[Leaf]:
         filled = list(leaves)
         for position, array in zip(positions, arrays, strict=True):
             filled[position] = _as_varying_as(array, leaves[position])
-        result = function(*jax.tree.unflatten(treedef, filled))
-        results.append(jax.tree.map(abstract, result))
-        return [leaf for leaf in jax.tree.leaves(result) if aval_of(leaf) is not None]
+        result = attempt(lambda: function(*treedef.unflatten(filled)))
+        if isinstance(result, Failure):
+            outcomes.append(result)
+            return []
+        items, structure = jax.tree.flatten_with_path(result)
+        outcomes.append(({keys: abstract(leaf) for keys, leaf in items}, structure))
+        return [as_operand(leaf) for _, leaf in items if aval_of(leaf) is not None]
 
-    with jax.disable_jit(False):
-        closed = jax.make_jaxpr(flat_function)(*(leaves[i] for i in positions))
-    return Trace(closed.jaxpr, arguments, results[0])
+    # The exception's frames hold tracers, which is no leak of the user's.
+    with jax.disable_jit(False), jax.check_tracer_leaks(False):
+        closed = jax.make_jaxpr(flat_function)(*(as_operand(leaves[i]) for i in positions))
+    outcome = outcomes.pop()
+    if isinstance(outcome, Failure):
+        return outcome
+    return Trace(closed.jaxpr, list(closed.consts), arguments, *outcome)
 
 
-def array_paths(tree: PyTree) -> list[tuple[Any, ...]]:
-    """The paths of the leaves that `trace` turns into jaxpr variables, in order."""
-    return [keys for keys, x in jax.tree.leaves_with_path(tree) if aval_of(x) is not None]
+def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace:
+    """`try_trace`, raising what the function raised."""
+    traced = try_trace(function, *arguments)
+    if isinstance(traced, Failure):
+        raise traced.error
+    return traced
 
 
-def abstract(leaf: Any) -> Any:
+def abstract(leaf: Leaf) -> Leaf:
     return leaf if aval_of(leaf) is None else type_of(leaf).struct()
 
 
-def _as_varying_as(tracer: Any, leaf: Any) -> Any:
+def _is_number(value: Leaf) -> bool:
+    numeric = not isinstance(value, Tracer) and kind_of(dtype_of(value)) != Kind.OPAQUE
+    return numeric and np.ndim(value) == 0
+
+
+def _as_varying_as(tracer: Array, leaf: Leaf) -> Array:
     """Older JAX traces a `ShapeDtypeStruct` without its varying axes."""
-    missing = _compat.varying_axes(aval_of(leaf)) - _compat.varying_axes(tracer.aval)
+    missing = _compat.varying_axes(aval_of(leaf)) - _compat.varying_axes(aval_of(tracer))
     return _compat.make_varying(tracer, missing) if missing else tracer

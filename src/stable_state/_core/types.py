@@ -1,20 +1,26 @@
-"""The type of a leaf: shape, dtype, weakness, explicit sharding and varying axes."""
+"""The type of a leaf: all that JAX's loops and caches tell apart."""
 
 import dataclasses
 import enum
 import functools
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.core import ShapedArray, Tracer
-from jax.sharding import NamedSharding
+from jax.core import AbstractValue, ShapedArray, Tracer
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from .. import _compat
+from .._compat import Axes
 
 Optimizer = optax.GradientTransformation | optax.MultiSteps
+DType: TypeAlias = np.dtype
+Leaf: TypeAlias = Any  # an array, tracer, scalar or `ShapeDtypeStruct`, or no array at all
+
+FLOAT32, BFLOAT16, FLOAT16, INT8 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8))
 
 
 class Kind(enum.IntEnum):
@@ -28,7 +34,7 @@ class Kind(enum.IntEnum):
 
 
 @functools.cache
-def kind_of(dtype: Any) -> Kind:
+def kind_of(dtype: DType | None) -> Kind:
     if not isinstance(dtype, np.dtype):  # a key's dtype, or the `None` of a non-array leaf
         return Kind.OPAQUE
     for parent, kind in (
@@ -43,37 +49,67 @@ def kind_of(dtype: Any) -> Kind:
 
 
 @functools.cache
-def float_bits(dtype: Any) -> int:
+def float_bits(dtype: DType | None) -> int:
     """The width of a float, or of each half of a complex number; 0 for anything else."""
     return jnp.finfo(dtype).bits if kind_of(dtype) >= Kind.FLOAT else 0
 
 
-def is_half(dtype: Any) -> bool:
+def is_half(dtype: DType | None) -> bool:
     """Whether this is a float narrower than 32 bits."""
     return 0 < float_bits(dtype) < 32
 
 
+def default_float() -> DType:
+    return np.dtype(jax.dtypes.canonicalize_dtype(jnp.float64))
+
+
 @dataclasses.dataclass(frozen=True, slots=True, repr=False)
 class LeafType:
-    """The type of an array leaf, as JAX's loops and caches see it."""
+    """The type of an array leaf, as JAX's loops and caches see it.
+
+    Attributes:
+        spec: The explicit mesh axes of each dimension; empty when no dimension has any.
+        varying: The `shard_map` axes over which the value differs between devices.
+        reduced, unreduced: The mesh axes that carry these marks, explicit or manual.
+        memory_space: `"device"` or `"host"`.
+        layout: The layout, if it is part of the type.
+    """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
     weak_type: bool = False
-    # The explicit mesh axes of each dimension; empty when no dimension has any.
-    spec: tuple[Any, ...] = ()
-    varying: frozenset[Any] = frozenset()
-    mesh: Any = dataclasses.field(default=None, compare=False)
+    spec: tuple[Hashable, ...] = ()
+    varying: Axes = frozenset()
+    mesh: Mesh | AbstractMesh | None = dataclasses.field(default=None, compare=False)
+    reduced: Axes = frozenset()
+    unreduced: Axes = frozenset()
+    unreduced_kind: Hashable = None
+    memory_space: str = "device"
+    layout: Hashable = None
 
     @property
     def kind(self) -> Kind:
         return kind_of(self.dtype)
 
     @property
+    def manual_axes(self) -> Axes:
+        return frozenset(() if self.mesh is None else self.mesh.abstract_mesh.manual_axes)
+
+    @property
+    def partition(self) -> PartitionSpec:
+        explicit = (self.reduced | self.unreduced) - self.manual_axes
+        return PartitionSpec(*self.spec, **_compat.reduction_keywords(self._marks, explicit))
+
+    @property
     def sharding(self) -> NamedSharding | None:
-        if self.mesh is None:
-            return None
-        return NamedSharding(self.mesh, jax.sharding.PartitionSpec(*self.spec))
+        if self.memory_space == "host":
+            mesh = AbstractMesh((), ()) if self.mesh is None else self.mesh
+            return NamedSharding(mesh, self.partition, memory_kind="pinned_host")
+        return None if self.mesh is None else NamedSharding(self.mesh, self.partition)
+
+    @property
+    def _marks(self) -> _compat.AxisMarks:
+        return _compat.AxisMarks(self.varying, self.reduced, self.unreduced, self.unreduced_kind)
 
     def struct(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
@@ -81,7 +117,7 @@ class LeafType:
             self.dtype,
             weak_type=self.weak_type,
             sharding=self.sharding,
-            **_compat.varying_argument(self.varying),
+            **_compat.manual_keywords(self._marks, self.manual_axes),
         )
 
     def __repr__(self) -> str:
@@ -89,9 +125,17 @@ class LeafType:
         sizes = (f"{n}@{a}" if a else str(n) for n, a in zip(self.shape, axes, strict=True))
         name = "float0" if self.dtype == jax.dtypes.float0 else self.dtype
         text = f"{'weak ' if self.weak_type else ''}{name}[{','.join(sizes)}]"
-        if self.varying:
-            text += f" varying over {','.join(sorted(map(str, self.varying)))}"
-        return text
+        for mark in "varying", "reduced", "unreduced":
+            if over := getattr(self, mark):
+                text += f" {mark} over {','.join(sorted(map(str, over)))}"
+        if self.memory_space != "device":
+            text += f" in {self.memory_space} memory"
+        return text if self.layout is None else f"{text} with {self.layout}"
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A mesh holds devices, which do not pickle."""
+        names = (field.name for field in dataclasses.fields(self))
+        return LeafType, tuple(None if name == "mesh" else getattr(self, name) for name in names)
 
 
 def aval_of(leaf: object) -> ShapedArray | None:
@@ -100,7 +144,8 @@ def aval_of(leaf: object) -> ShapedArray | None:
     if type(aval) is ShapedArray:
         return aval
     aval = _jax_type(leaf)
-    return aval if isinstance(aval, ShapedArray) else None
+    # Not `isinstance`: the type of a Flax variable poses as that of the array in it.
+    return aval if type(aval) is ShapedArray else None
 
 
 def is_traceable(leaf: object) -> bool:
@@ -108,7 +153,18 @@ def is_traceable(leaf: object) -> bool:
     return _jax_type(leaf) is not None
 
 
-def _jax_type(leaf: object) -> Any:
+def as_operand(leaf: Leaf) -> Leaf:
+    """JAX takes a Python integer that only fits an unsigned dtype once it is given that dtype."""
+    if type(leaf) is int and leaf >= 1 << 31:
+        unsigned = np.dtype(jax.dtypes.canonicalize_dtype(np.uint64))
+        if leaf.bit_length() == 8 * unsigned.itemsize:
+            return unsigned.type(leaf)
+    return leaf
+
+
+def _jax_type(leaf: object) -> AbstractValue | None:
+    if (operand := as_operand(leaf)) is not leaf:
+        return ShapedArray((), operand.dtype, weak_type=True)
     try:
         return _compat.typeof(leaf)
     except (TypeError, ValueError, OverflowError):
@@ -124,19 +180,25 @@ def is_python_scalar(leaf: object) -> bool:
     return isinstance(leaf, bool | int | float | complex) and not hasattr(leaf, "dtype")
 
 
-def is_none(node: object) -> bool:
-    return node is None
-
-
 def from_aval(aval: ShapedArray) -> LeafType:
-    varying, mesh = _compat.varying_axes(aval), aval.sharding.mesh
-    if mesh.empty:
-        return LeafType(aval.shape, aval.dtype, aval.weak_type, (), varying)
-    spec = tuple(aval.sharding.spec)
-    return LeafType(aval.shape, aval.dtype, aval.weak_type, spec * any(spec), varying, mesh)
+    mesh = aval.sharding.mesh
+    spec = _compat.partitions(aval.sharding.spec)
+    marks = (
+        _compat.AxisMarks(_compat.varying_axes(aval)) if mesh.empty else _compat.axis_marks(aval)
+    )
+    return LeafType(
+        aval.shape,
+        aval.dtype,
+        bool(aval.weak_type),
+        spec * any(spec),
+        mesh=None if mesh.empty else mesh,
+        memory_space=_compat.memory_space(aval),
+        layout=_compat.explicit_layout(aval),
+        **marks._asdict(),
+    )
 
 
-def type_of(leaf: Any) -> LeafType:
+def type_of(leaf: Leaf) -> LeafType:
     """The type of an array, scalar or `ShapeDtypeStruct`."""
     found = from_aval(aval_of(leaf) or jax.typeof(leaf))
     # Outside `jit`, only a mesh that names real devices can be resharded onto.
@@ -145,12 +207,11 @@ def type_of(leaf: Any) -> LeafType:
     return found
 
 
-def dtype_of(leaf: object) -> Any:
+def dtype_of(leaf: object) -> DType | None:
     """The dtype that JAX gives `leaf`, or `None` if it has none."""
     aval = aval_of(leaf)
     return None if aval is None else aval.dtype
 
 
 def is_inexact(leaf: object) -> bool:
-    aval = aval_of(leaf)
-    return aval is not None and kind_of(aval.dtype) >= Kind.FLOAT
+    return kind_of(dtype_of(leaf)) >= Kind.FLOAT

@@ -1,19 +1,32 @@
 """Running a step for real, to see whether and why it compiles again."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PyTree
 
-from .._cast.placement import moved, placements
-from .._compat import watch_compilations
+from .._cast.placement import Placement, laid_out_like, moved, offloaded, placements
 from .._core.diff import Drift, compare
+from .._core.settings import setting_positions
 from .._core.tracing import abstract
 from .._core.types import is_concrete
-from .._step.calling import Step, call_step, carry_only
+from .._step.calling import StepCall
 from .._step.packing import pack, unpack
+from .listening import listening
+
+
+class Seen(NamedTuple):
+    """The types and places of a tree's arrays, with none of the arrays."""
+
+    types: PyTree
+    places: dict[KeyPath, Placement]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Seen":
+        return cls(jax.tree.map(abstract, tree), placements(tree))
 
 
 class Recompile(NamedTuple):
@@ -22,41 +35,77 @@ class Recompile(NamedTuple):
     carry: PyTree  # the types that the step before it was given
 
 
-def find_recompile(
-    step: Step, carry: PyTree, args: Sequence[Any], has_aux: bool, steps: int
-) -> Recompile | None:
+def changes(old: Seen, new: Seen, root: str, *, compiled: bool) -> list[Drift]:
+    """What `jit` tells apart. Being committed counts only if nothing else explains a compile."""
+    drifts = compare(old.types, new.types, root).drifts()
+    moves = moved(old.places, new.places, root, or_committed=False)
+    if compiled and not drifts and not moves:
+        moves = moved(old.places, new.places, root, or_committed=True)
+    typed = {drift.keys for drift in drifts}
+    return drifts + [drift for drift in moves if drift.keys not in typed]
+
+
+def find_recompile(call: StepCall, carry: PyTree, steps: int) -> Recompile | None:
     # A step that is already jitted runs as it is, with its own shardings and donation.
-    jitted = hasattr(step, "lower")
-    run = step if jitted else _jit(step, has_aux)
+    ahead_of_time = is_compiled(call.step)
+    jitted = ahead_of_time or hasattr(call.step, "lower")
+    run = _on_copies(call) if jitted else _jit(call, carry)
     if jitted:
         carry = _copy(carry)
-    history = [(jax.tree.map(abstract, carry), placements(carry))]
+    old = new = Seen.of(carry)
     for number in range(1, steps + 1):
-        given = _copy(args) if jitted else args
-        with jax.disable_jit(False), watch_compilations() as compilations:
-            carry = call_step(run, carry, given, {}, has_aux and jitted)[0]
+        # Such a step cannot compile again: it raises on what it was not compiled for.
+        if ahead_of_time and (drifts := changes(old, new, "carry", compiled=False)):
+            return Recompile(number, drifts, old.types)
+        compilations = []
+        with jax.disable_jit(False):
+            carry = listening(lambda: compilations.append(1), run(carry))  # noqa: B023
+        if number == 1 and _unlike(new.types, carry):  # it could not take this as its carry
+            return Recompile(2, compare(new.types, carry, "carry").drifts(), new.types)
         if number > 1 and (compilations or jitted):
-            (old, old_places), (new, new_places) = history[-2:]
-            drifts = compare(old, new, "carry").drifts()
-            typed = {drift.keys for drift in drifts}
-            # Being committed matters only if nothing else explains the compile.
-            moves = moved(old_places, new_places, or_committed=False)
-            if compilations and not drifts and not moves:
-                moves = moved(old_places, new_places, or_committed=True)
-            drifts += [drift for drift in moves if drift.keys not in typed]
+            drifts = changes(old, new, "carry", compiled=bool(compilations))
             # An earlier call may have left the second program in a jitted step's cache.
             if compilations or drifts:
-                return Recompile(number, drifts, old)
-        history.append((jax.tree.map(abstract, carry), placements(carry)))
+                return Recompile(number, drifts, old.types)
+        old, new = new, Seen.of(carry)
     return None
 
 
-def _jit(step: Step, has_aux: bool) -> Callable[..., PyTree]:
-    """A new `jit` of `step`, with an empty cache, that lets non-array leaves through."""
-    advance = carry_only(step, has_aux)
-    compiled = jax.jit(lambda carry, args: pack(advance(unpack(carry), *unpack(args))))
-    return lambda carry, *args: unpack(compiled(pack(carry), pack(args)))
+def _unlike(carry: PyTree, result: PyTree) -> bool:
+    return jax.tree.structure(carry) != jax.tree.structure(result)
+
+
+def is_compiled(step: object) -> bool:
+    """Whether it was compiled ahead of time, by JAX or by Equinox."""
+    return isinstance(getattr(step, "compiled", step), jax.stages.Compiled)
+
+
+Prepare = Callable[[PyTree], Callable[[], PyTree]]  # copies first, so that only the step is heard
+
+
+def _on_copies(call: StepCall) -> Prepare:
+    def prepare(carry: PyTree) -> Callable[[], PyTree]:
+        args, kwargs = _copy((call.args, dict(call.kwargs)))
+        return lambda: StepCall(call.step, args, kwargs, call.has_aux)(carry)[0]
+
+    return prepare
+
+
+def _jit(call: StepCall, carry: PyTree) -> Prepare:
+    """A new `jit` of the step, with an empty cache, that lets non-array leaves through."""
+    advance, (_, *args), _ = call.on(carry)
+
+    def packed(tree: PyTree) -> PyTree:
+        return pack(tree, settings=setting_positions(tree))
+
+    compiled = jax.jit(lambda carry, args: packed(advance(unpack(carry), *unpack(args))))
+    return lambda carry: lambda: unpack(compiled(packed(carry), packed(args)))
 
 
 def _copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.copy(x) if is_concrete(x) else x, tree)
+    def copy(x: Array) -> Array:
+        if offloaded(x):
+            return jax.device_put(x, x.sharding, may_alias=False)
+        return laid_out_like(jnp.copy(x), x)
+
+    return jax.tree.map(lambda x: copy(x) if is_concrete(x) else x, tree)

@@ -2,18 +2,54 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import PurePath
+from typing import NamedTuple
 
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from .._blame.sites import Site, refused_call
 from .._core.diff import Drift, compare
-from .._core.tracing import Trace, trace
+from .._core.tracing import Failure, Trace, try_trace
 from .._report import html
-from .._report.errors import check_callable, with_causes
-from .._report.text import MOST_LISTED, Record, block, cause_lines, count, group, leaf_line
-from .._step.calling import Step, argument_names, carry_only
+from .._report.advice import WATCH
+from .._report.errors import DriftError, Suspect, check_callable, with_causes
+from .._report.text import (
+    MOST_LISTED,
+    Record,
+    block,
+    cause_lines,
+    count,
+    group,
+    leaf_line,
+    site_lines,
+)
+from .._step.calling import Step, StepCall
 
 _LEAVES_A_FINDING = 3
+
+
+class RefusedCall(NamedTuple):
+    """A `lax` loop or branch inside the step that raised, so that the step cannot be traced."""
+
+    function: str
+    site: Site
+    reason: str  # JAX's own words
+
+    @property
+    def remedy(self) -> str:
+        if self.site.user_line and "optax" in PurePath(self.site.line.file).parts:
+            return "wrap the optimizer in stable_state.stabilize(tx)"
+        widen = "" if self.function in ("cond", "switch") else ', on_drift="widen"'
+        return f"use stable_state.{self.function}(...{widen}) in its place, or mend the line"
+
+    @property
+    def headline(self) -> str:
+        return f"jax.lax.{self.function} refuses the types that it is given inside the step"
+
+    def __str__(self) -> str:
+        lines = [*site_lines("raised", self.site), "", *self.reason.splitlines(), "", self.remedy]
+        return "\n".join([self.headline, "", *(f"  {line}".rstrip() for line in lines)])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,9 +58,12 @@ class Explanation:
 
     Attributes:
         records: One for each drifted leaf, with `.drift`, `.cause`, `.remedy` and `.step`.
+        refused: The inner `lax` call that raised, if one did, with `.function`, `.site`,
+            `.reason` and `.remedy`.
     """
 
     records: tuple[Record, ...]
+    refused: RefusedCall | None = None
 
     @property
     def drifts(self) -> tuple[Drift, ...]:
@@ -35,6 +74,9 @@ class Explanation:
         """The records, gathered by cause."""
         return group(self.records)
 
+    def __bool__(self) -> bool:
+        return bool(self.records or self.refused)
+
     def __len__(self) -> int:
         return len(self.records)
 
@@ -42,13 +84,18 @@ class Explanation:
         return iter(self.records)
 
     def __repr__(self) -> str:
+        if self.refused:
+            return str(self.refused)
         findings = self.findings
         blocks = [block(members, _LEAVES_A_FINDING) for members in findings[:MOST_LISTED]]
         if len(findings) > MOST_LISTED:
             blocks.append(f"  ... and {len(findings) - MOST_LISTED:,} more findings in .findings")
-        return "\n\n".join([self._headline(findings), *blocks])
+        return "\n\n".join([self._headline(findings), *blocks, *watch_hint(self.records)])
 
     def _repr_html_(self) -> str:
+        if refused := self.refused:
+            row = "\n".join(site_lines("raised", refused.site)), refused.reason, refused.remedy
+            return html.table(refused.headline, ("call", "reason", "remedy"), [row])
         findings = self.findings
         rows = [
             (
@@ -68,10 +115,13 @@ class Explanation:
         return f"{leaves}, in {count(len(findings), 'finding', 'findings')}"
 
 
-def explain(step: Step, carry: PyTree, *args: Any, has_aux: bool = False) -> Explanation:
+def explain(
+    step: Step, carry: PyTree, *args: PyTree, has_aux: bool = False, **kwargs: PyTree
+) -> Explanation:
     """Reports each leaf of the carry that `step` changes in type, and the line to blame.
 
-    The step is traced, not run, so `ShapeDtypeStruct`s will do for arrays.
+    The step is traced, not run, so `ShapeDtypeStruct`s will do for arrays. `args` and
+    `kwargs` go to the step, and may be static.
 
     >>> report = ss.explain(lambda c, x: {"n": c["n"] + x}, {"n": jnp.int32(0)}, jnp.ones(()))
     >>> report.drifts
@@ -80,35 +130,48 @@ def explain(step: Step, carry: PyTree, *args: Any, has_aux: bool = False) -> Exp
     'x'
     """
     check_callable("step", step)
-    records = two_steps(carry_only(step, has_aux), carry, args, argument_names(step, len(args)))
-    return Explanation(tuple(records))
+    return two_steps(StepCall(step, args, kwargs, has_aux).on(carry))
 
 
 def two_steps(
-    step: Step,
-    carry: PyTree,
-    args: Sequence[Any],
-    names: Sequence[str],
-    *,
-    second_args: Sequence[Any] | None = None,
-    most_blamed: int | None = None,
-) -> list[Record]:
+    call: Suspect, *, second_args: Sequence[PyTree] | None = None, most_blamed: int | None = None
+) -> Explanation:
     """The drifts of the first step, then those that only the second shows."""
-    first = trace(step, carry, *args)
+    step, (carry, *args), names = call
+    first = try_trace(step, carry, *args)
+    if isinstance(first, Failure):
+        return _of_failure(first)
     records = _records(first, 1, set(), names, most_blamed)
-    try:
-        second = trace(step, first.result, *(args if second_args is None else second_args))
-    except Exception:
-        if records:  # the step cannot even take its own output; the records say why
-            return records
-        raise
-    return records + _records(second, 2, {r.drift.keys for r in records}, names, most_blamed)
+    second = try_trace(step, first.result, *(args if second_args is None else second_args))
+    if isinstance(second, Failure):
+        # If the step cannot even take its own output, the records say why.
+        return Explanation(tuple(records)) if records else _of_failure(second)
+    known = {record.drift.keys for record in records}
+    return Explanation((*records, *_records(second, 2, known, names, most_blamed)))
+
+
+def watch_hint(records: Sequence[Record]) -> list[str]:
+    """A pointer to `watch`, if the result looks like something else than a new carry."""
+    drifts = (record.drift for record in records if record.drift.root == "carry")
+    unlike = any(
+        ("structure" in d.changes and len(d.keys) < 2 and d.before != "None")
+        or ("shape" in d.changes and not d.keys)
+        for d in drifts
+    )
+    return [f"Note that {WATCH}."] * unlike
+
+
+def _of_failure(failure: Failure) -> Explanation:
+    error = failure.error
+    if isinstance(error, DriftError) or (found := refused_call(error)) is None:
+        raise error
+    return Explanation((), RefusedCall(*found, str(error)))
 
 
 def _records(
-    traced: Trace, step: int, known: set[Any], names: Sequence[str], most_blamed: int | None
+    traced: Trace, step: int, known: set[KeyPath], names: Sequence[str], most_blamed: int | None
 ) -> list[Record]:
     drifts = compare(traced.arguments[0], traced.result, names[0]).drifts()
     records = [Record(drift, step=step) for drift in drifts if drift.keys not in known]
-    blamed = with_causes(records[:most_blamed], lambda: traced, names)
+    blamed = with_causes(records[:most_blamed], traced, names)
     return blamed + records[len(blamed) :]

@@ -1,28 +1,45 @@
 """The common mixes of dtypes, and how to trace an optimizer under one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .._cast.dtypes import floats_like
 from .._core.diff import Drift, compare
-from .._core.tracing import trace
-from .._core.types import Kind, Optimizer, aval_of, type_of
+from .._core.tracing import Failure, try_trace
+from .._core.types import (
+    DType,
+    Kind,
+    Leaf,
+    Optimizer,
+    aval_of,
+    default_float,
+    dtype_of,
+    float_bits,
+    type_of,
+)
 from .._optim.frozen import default_grads
 
-Loss = Callable[[PyTree], Any]
+Loss = Callable[[PyTree], ArrayLike]
 Keywords = tuple[str, ...]
 
 
 class Mix(NamedTuple):
     name: str
-    params: Any  # `None` stands for weakly typed
-    grads: Any
-    loss: Any
+    params: DType | None  # `None` stands for weakly typed
+    grads: DType | None
+    loss: DType
     x64: bool = False
+    as_given: bool = False  # each parameter and its gradient keep the user's own dtype
+
+    def retyped_params(self, params: PyTree) -> PyTree:
+        return _retyped(params, self.params, self.as_given)
+
+    def retyped_grads(self, params: PyTree) -> PyTree:
+        return _retyped(default_grads(params), self.grads, self.as_given)
 
 
 _f16, _bf16, _f32, _f64 = map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))
@@ -52,15 +69,22 @@ KEYWORD_SETS = (
 )
 
 
-def retyped(tree: PyTree, dtype: Any) -> PyTree:
+def as_given(params: PyTree) -> Mix:
+    """The user's own setup. The loss is taken to be at least float32."""
+    dtypes = {dtype_of(leaf) for leaf in jax.tree.leaves(default_grads(params))}
+    loss = _f64 if max(map(float_bits, dtypes)) == 64 else _f32
+    return Mix("as given", None, None, loss, default_float() == _f64, as_given=True)
+
+
+def _retyped(tree: PyTree, dtype: DType | None, keep: bool) -> PyTree:
     """`ShapeDtypeStruct`s for `tree`, with its floats in `dtype` and complex leaves to match."""
 
-    def retype(leaf: Any) -> Any:
+    def retype(leaf: Leaf) -> Leaf:
         if aval_of(leaf) is None:
             return leaf
         own = type_of(leaf)
-        if own.kind < Kind.FLOAT:
-            return jax.ShapeDtypeStruct(own.shape, own.dtype)
+        if own.kind < Kind.FLOAT or keep:
+            return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=keep and own.weak_type)
         target = _f32 if dtype is None else dtype
         if own.kind == Kind.COMPLEX:
             target = jnp.complex128 if target == _f64 else jnp.complex64
@@ -71,11 +95,11 @@ def retyped(tree: PyTree, dtype: Any) -> PyTree:
 
 def extra_arguments(
     keywords: Keywords, loss: Loss, params: PyTree, grads: PyTree, mix: Mix
-) -> dict[str, Any]:
-    def value_fn(p: PyTree) -> Any:
+) -> dict[str, PyTree]:
+    def value_fn(p: PyTree) -> Array:
         return jnp.asarray(loss(p)).astype(mix.loss)
 
-    offers: dict[str, Callable[[], Any]] = {
+    offers: dict[str, Callable[[], PyTree]] = {
         "value": lambda: value_fn(params),
         "grad": lambda: grads,
         "value_fn": lambda: value_fn,
@@ -91,10 +115,10 @@ def state_drifts(
     loss: Loss | None,
     mix: Mix,
     keywords: Keywords,
-) -> list[Drift]:
-    """How one update changes the types of the state. Raises whatever the optimizer raises."""
+) -> list[Drift] | Failure:
+    """How one update changes the types of the state. A failure is the optimizer's own."""
 
-    def objective(p: PyTree) -> Any:
+    def objective(p: PyTree) -> ArrayLike:
         if loss is None:
             return sum(jnp.sum(jnp.abs(x) ** 2) for x in jax.tree.leaves(default_grads(p)))
         return loss(floats_like(p, params))  # it may only accept the model's own dtypes
@@ -102,7 +126,11 @@ def state_drifts(
     def step(state: PyTree, grads: PyTree, p: PyTree) -> PyTree:
         return tx.update(grads, state, p, **extra_arguments(keywords, objective, p, grads, mix))[1]
 
-    typed = retyped(params, mix.params)
-    before = trace(tx.init, typed).result
-    after = trace(step, before, retyped(default_grads(params), mix.grads), typed).result
-    return compare(before, after, "state").drifts()
+    typed = mix.retyped_params(params)
+    before = try_trace(tx.init, typed)
+    if isinstance(before, Failure):
+        return before
+    after = try_trace(step, before.result, mix.retyped_grads(params), typed)
+    if isinstance(after, Failure):
+        return after
+    return compare(before.result, after.result, "state").drifts()

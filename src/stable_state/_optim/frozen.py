@@ -1,21 +1,24 @@
-"""Parameters that cannot be trained: integers, booleans, keys and non-array leaves.
+"""Parameters that cannot be trained: integers, booleans, keys, settings and non-array leaves.
 
 The inner optimizer sees `None` in their place, so it keeps no state for them and they
 cannot leak into the dtype that it picks for its own scalars.
-"""
 
-from typing import Any
+A Python float is the exception, as `init` cannot know whether it will get a gradient, and
+gives it state. If it gets none it is idle: the optimizer is fed a zero, and its update dropped.
+"""
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._core.diff import Drift, Keys
-from .._core.types import Kind, aval_of, dtype_of, is_inexact, is_none, is_python_scalar, type_of
+from .._core.diff import Drift
+from .._core.trees import by_path, counterparts, is_none, none_paths, with_leaves
+from .._core.types import Kind, Leaf, aval_of, dtype_of, is_inexact, is_python_scalar, type_of
 from .._report.errors import DriftError
 from .._report.text import MOST_LISTED, join_truncated
-from .pairing import counterparts
+from .masks import OwnLeaves
 
 
 def trainable(params: PyTree) -> PyTree:
@@ -26,42 +29,67 @@ def trainable(params: PyTree) -> PyTree:
 
 def default_grads(params: PyTree) -> PyTree:
     """A stand-in for the gradients of `params`: the float leaves that a loss would see."""
-    return trainable(params.fast if isinstance(params, optax.LookaheadParams) else params)
+    return trainable(_fast(params))
 
 
-def without_float0(tree: PyTree) -> PyTree:
-    if not any(map(_is_float0, jax.tree.leaves(tree))):
-        return tree
-    return jax.tree.map(lambda leaf: None if _is_float0(leaf) else leaf, tree)
+def own_leaves(tree: PyTree) -> OwnLeaves:
+    """What mask functions should see of the user's parameters, or failing those, gradients."""
+    numbers = {keys: x for keys, x in (by_path(_fast(tree)) | by_path(tree)).items() if aval_of(x)}
+    return OwnLeaves({keys: dtype_of(x) for keys, x in numbers.items() if is_inexact(x)}, numbers)
 
 
 class Frozen:
     """The frozen leaves of one call to `update`."""
 
-    def __init__(self, grads: PyTree, params: PyTree, *, all_float_arrays: bool) -> None:
+    def __init__(self, grads: PyTree, params: PyTree, state: PyTree) -> None:
         self.grads, self.params = grads, params
-        self._leaves: dict[Keys, Any] = {}
-        self._zero_updates: dict[Keys, Any] = {}  # an array of the shape and dtype to give each
-        if not all_float_arrays:
+        self._given = grads if params is None else params
+        self._leaves: dict[KeyPath, Leaf] = {}
+        self._zero_updates: dict[KeyPath, Leaf] = {}  # an array of the type to give each
+        self._idle: list[KeyPath] = []
+        leaves = jax.tree.leaves((grads, () if params is None else params), is_leaf=is_none)
+        if not all(hasattr(leaf, "dtype") and is_inexact(leaf) for leaf in leaves):
+            self._idle = _idle_scalars(grads, state)
             self._hide(grads, params)
 
+    @property
+    def hides_leaves(self) -> bool:
+        return bool(self._leaves or self._zero_updates or self._idle)
+
+    def own_leaves(self) -> OwnLeaves:
+        return own_leaves(self._given)
+
+    def as_gradients(self, tree: PyTree) -> PyTree:
+        """A tree of gradients, as the inner optimizer is to see it."""
+        if any(map(_is_float0, jax.tree.leaves(tree))):
+            tree = jax.tree.map(lambda leaf: None if _is_float0(leaf) else leaf, tree)
+        return _fill(tree, dict.fromkeys(self._idle, 0.0))
+
+    def whole(self, params: PyTree) -> PyTree:
+        """Puts the frozen leaves back, for the user's own functions."""
+        return with_leaves(params, dict.fromkeys(self._idle) | self._leaves)
+
+    def complete(self, updates: PyTree) -> PyTree:
+        """Adds the updates that leave frozen leaves unchanged."""
+        updates = with_leaves(updates, dict.fromkeys(self._idle))
+        return _fill(updates, {k: jnp.zeros_like(x) for k, x in self._zero_updates.items()})
+
     def _hide(self, grads: PyTree, params: PyTree) -> None:
-        self.grads = without_float0(grads)
+        self.grads = self.as_gradients(grads)
         if params is None:
             for keys, grad in jax.tree.leaves_with_path(grads):
                 if _is_float0(grad):  # adding `False` changes neither integers nor booleans
                     self._zero_updates[keys] = jax.ShapeDtypeStruct(grad.shape, jnp.bool_)
             return
-        items, treedef = jax.tree.flatten_with_path(params)
         untrainable = []
-        for (keys, param), grad in zip(items, counterparts(params, grads), strict=True):
+        for (keys, param), grad in zip(
+            by_path(params).items(), counterparts(params, grads), strict=True
+        ):
             if grad is not None and not _is_float0(grad):
                 if is_inexact(grad) and aval_of(param) is not None and not is_inexact(param):
-                    changes = ("dtype",)
-                    untrainable.append(
-                        Drift(keys, type_of(param), type_of(grad), changes, "params")
-                    )
-            elif not is_inexact(param) or is_python_scalar(param):
+                    types = type_of(param), type_of(grad)
+                    untrainable.append(Drift(keys, *types, ("dtype",), "params"))
+            elif not is_inexact(param) or is_python_scalar(param) or keys in self._idle:
                 self._leaves[keys] = param
                 # `optax.apply_updates` cannot add `None`; nothing can be added to a key.
                 addable = aval_of(param) is not None and type_of(param).kind != Kind.OPAQUE
@@ -69,51 +97,59 @@ class Frozen:
                     self._zero_updates[keys] = param
         if untrainable:
             raise _make_it_a_float(untrainable)
-        self.params = treedef.unflatten([None if k in self._leaves else x for k, x in items])
-
-    def whole(self, params: PyTree) -> PyTree:
-        """Puts the frozen leaves back, for the user's own functions."""
-        return _fill(params, self._leaves)
-
-    def complete(self, updates: PyTree) -> PyTree:
-        """Adds the updates that leave frozen leaves unchanged."""
-        return _fill(updates, {k: jnp.zeros_like(x) for k, x in self._zero_updates.items()})
+        shown = {keys: self._leaves.get(keys, 0.0) for keys in self._idle}
+        self.params = with_leaves(params, dict.fromkeys(self._leaves) | shown)
 
 
-def explain_missing_state(error: Exception, grads: PyTree, state: PyTree, params: PyTree) -> None:
-    """Raises `DriftError` if `error` came of a gradient for a leaf that `init` froze."""
-    if "None" not in str(error):
-        return
-    empty = [keys for keys, x in jax.tree.leaves_with_path(state, is_leaf=is_none) if x is None]
-    endings = {keys[start:] for keys in empty if keys for start in range(len(keys) + 1)}
+def gradients_without_state(grads: PyTree, state: PyTree, params: PyTree) -> DriftError | None:
+    """The error for gradients of leaves that `init` froze, if there are any."""
+    endings = _endings(none_paths(state))
     pairs = zip(jax.tree.leaves_with_path(grads), counterparts(grads, params), strict=True)
     drifts = [
         Drift(keys, "no state", type_of(grad), ("structure",), "grads")
         for (keys, grad), param in pairs
         if keys in endings and aval_of(grad) is not None and not is_inexact(param)
     ]
-    if drifts:
-        raise _make_it_a_float(drifts) from error
+    return _make_it_a_float(drifts) if drifts else None
+
+
+def _idle_scalars(grads: PyTree, state: PyTree) -> list[KeyPath]:
+    """Where there is no gradient, but the state has a slot for a scalar."""
+
+    def is_slot(leaf: Leaf) -> bool:
+        return is_inexact(leaf) and not jnp.shape(leaf)
+
+    if not any(map(is_slot, jax.tree.leaves(state))):
+        return []
+    slots = _endings([keys for keys, x in by_path(state).items() if is_slot(x)])
+    slots -= _endings(none_paths(state))
+    return [keys for keys in none_paths(grads) if keys in slots]
+
+
+def _endings(paths: list[KeyPath]) -> set[KeyPath]:
+    return {keys[start:] for keys in paths if keys for start in range(len(keys) + 1)}
 
 
 def _make_it_a_float(drifts: list[Drift]) -> DriftError:
     leaves = [f"{d.path} ({d.before}, gradient {d.after})" for d in drifts]
     return DriftError(
-        f"only float parameters can be trained: {join_truncated(leaves, MOST_LISTED)}. An integer would "
-        "drop the fraction of every update. Make it a float before calling init, or freeze it "
-        "with a None or float0 gradient.",
+        f"only float parameters can be trained: {join_truncated(leaves, MOST_LISTED)}. An integer "
+        "would drop the fraction of every update. Make it a float before calling init, or "
+        "freeze it with a None or float0 gradient.",
         drifts,
     )
 
 
-def _fill(tree: PyTree, values: dict[Keys, Any]) -> PyTree:
-    if not values:
-        return tree
-    return jax.tree.map_with_path(
-        lambda keys, leaf: values.get(keys) if leaf is None else leaf, tree, is_leaf=is_none
-    )
+def _fill(tree: PyTree, values: dict[KeyPath, Leaf]) -> PyTree:
+    """Puts these values where `tree` has `None`."""
+    empty = none_paths(tree) if values else ()
+    return with_leaves(tree, {keys: values[keys] for keys in empty if keys in values})
 
 
-def _is_float0(leaf: Any) -> bool:
+def _fast(params: PyTree) -> PyTree:
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def _is_float0(leaf: Leaf) -> bool:
     dtype = dtype_of(leaf)
     return dtype is not None and dtype == jax.dtypes.float0

@@ -1,18 +1,26 @@
 """The options of `stabilize`, checked once."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
 from .._cast.enforce import OnDrift
-from .._core.types import Kind, kind_of
-from .._report.errors import check_choice
+from .._cast.noise import Key, check_key
+from .._codecs.selection import KeepWide
+from .._codecs.states import PrecisionState, StochasticState, Wrapper
+from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf
+from .._report.errors import check_choice, check_flag
 
 UpdatesLike = Literal["params", "grads"] | None
 Rounding = Literal["nearest", "stochastic"]
+Weights = Literal["stochastic", "compensated", "nearest"] | None
+KeepWideLike = Iterable[Hashable] | Callable[[KeyPath, Leaf], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,43 +29,117 @@ class Options:
 
     on_drift: OnDrift
     updates_like: UpdatesLike
-    state_dtype: Any
+    state_dtype: DType | None
     rounding: Rounding
     check_values: bool
+    weights: Weights
+    keep_wide: KeepWide
 
     @property
-    def stores_bf16(self) -> bool:
-        return self.state_dtype is not None and self.state_dtype == jnp.bfloat16
+    def narrow_dtype(self) -> DType | None:
+        """What the leaves that can bear it are stored in, if that is narrower than float32."""
+        narrow = self.state_dtype is not None and self.state_dtype in (BFLOAT16, INT8)
+        return self.state_dtype if narrow else None
 
     @property
-    def compute_dtype(self) -> Any:
-        return jnp.dtype(jnp.float32) if self.stores_bf16 else self.state_dtype
+    def protects_weights(self) -> bool:
+        return self.weights in ("stochastic", "compensated")
+
+    @property
+    def compute_dtype(self) -> DType | None:
+        if self.state_dtype is None:
+            return FLOAT32 if self.protects_weights else None
+        return self.state_dtype if self.narrow_dtype is None else FLOAT32
+
+    @property
+    def residual_dtype(self) -> DType | None:
+        if self.weights != "compensated":
+            return None
+        return INT8 if self.narrow_dtype == INT8 else np.dtype(np.int16)
+
+    @property
+    def wrapper(self) -> type[Wrapper] | None:
+        if self.protects_weights or self.narrow_dtype == INT8:
+            return PrecisionState
+        return StochasticState if self.rounding == "stochastic" else None
 
 
 def parse_options(
-    on_drift: Any, updates_like: Any, state_dtype: Any, rounding: Any, key: Any, check_values: Any
+    on_drift: OnDrift,
+    updates_like: UpdatesLike,
+    state_dtype: DTypeLike | None,
+    rounding: Rounding | None,
+    key: Key | None,
+    check_values: bool,
+    weights: Weights,
+    keep_wide: KeepWideLike,
 ) -> Options:
-    check_choice("on_drift", on_drift, "cast", "raise")
+    check_choice("on_drift", on_drift, "cast", "raise", "warn")
     check_choice("updates_like", updates_like, "params", "grads", None)
-    check_choice("rounding", rounding, "nearest", "stochastic")
-    if not isinstance(check_values, bool | np.bool_):
-        raise ValueError(f"check_values must be True or False, not {check_values!r}")
+    check_choice("rounding", rounding, "nearest", "stochastic", None)
+    check_choice("weights", weights, "stochastic", "compensated", "nearest", None)
+    check_flag("check_values", check_values)
     dtype = None if state_dtype is None else _parse_dtype(state_dtype)
-    options = Options(on_drift, updates_like, dtype, rounding, bool(check_values))
-    if rounding == "stochastic":
-        if not options.stores_bf16:
+    if rounding is None:
+        noisy = dtype == INT8 or weights in ("stochastic", "compensated")
+        rounding = "stochastic" if noisy else "nearest"
+    wide = _parse_keep_wide(keep_wide)
+    options = Options(on_drift, updates_like, dtype, rounding, bool(check_values), weights, wide)
+    _check_together(options)
+    if key is not None:
+        if options.wrapper is None:
             raise ValueError(
-                'rounding="stochastic" needs state_dtype=jnp.bfloat16: '
-                f"with state_dtype={dtype} there is no bf16 store to round into"
+                'key is only used with rounding="stochastic", int8 state or protected weights: '
+                "set one of them, or drop the key"
             )
-        _check_key(key)
-    elif key is not None:
-        raise ValueError('key is only used with rounding="stochastic": set that, or drop the key')
+        check_key(key)
     return options
 
 
-def _parse_dtype(value: Any) -> Any:
-    allowed = "state_dtype must be bfloat16, float32, float64 or None"
+def check_available(dtype: DType | None) -> None:
+    """Asked when the optimizer runs, since 64-bit mode may be entered after it is built."""
+    if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            'state_dtype=float64 needs 64-bit mode: jax.config.update("jax_enable_x64", True)'
+        )
+
+
+def _check_together(options: Options) -> None:
+    narrow, protected = options.narrow_dtype, options.protects_weights
+    if options.rounding == "stochastic" and narrow is None and not protected:
+        raise ValueError(
+            'rounding="stochastic" needs state_dtype=jnp.bfloat16 or jnp.int8: with '
+            f"state_dtype={options.state_dtype} there is no narrow store to round into"
+        )
+    if options.rounding == "nearest" and narrow == INT8:
+        raise ValueError(
+            'state_dtype=int8 cannot take rounding="nearest": a running average changes by far '
+            "less than one code a step, so it would stall. Leave rounding out, which makes it "
+            "stochastic"
+        )
+    if protected and options.updates_like != "params":
+        raise ValueError(
+            f'weights="{options.weights}" conflicts with updates_like={options.updates_like!r}: '
+            "each update is the exact difference between two of a weight's values, so it has "
+            "that weight's dtype. Leave updates_like out"
+        )
+    if options.keep_wide and options.compute_dtype is None:
+        raise ValueError("keep_wide needs a state_dtype: without one, no leaf is narrowed")
+
+
+def _parse_keep_wide(value: KeepWideLike) -> KeepWide:
+    if callable(value):
+        return value
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(type(name) in (str, int) for name in names):
+        raise TypeError(
+            f"keep_wide must be field names or dict keys, or a function of (path, leaf), not {value!r}"
+        )
+    return names
+
+
+def _parse_dtype(value: DTypeLike) -> DType:
+    allowed = "state_dtype must be bfloat16, int8, float32, float64 or None"
     try:
         dtype = jnp.dtype(value)
     except TypeError:
@@ -68,27 +150,6 @@ def _parse_dtype(value: Any) -> Any:
             "1e-4 is less than the smallest float16. bfloat16 has the same size and the range "
             "of float32"
         )
-    if dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
+    if dtype not in (BFLOAT16, INT8, FLOAT32, jnp.float64):
         raise ValueError(f"{allowed}, not {dtype}")
     return dtype
-
-
-def check_available(dtype: Any) -> None:
-    """Asked when the optimizer runs, since 64-bit mode may be entered after it is built."""
-    if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            'state_dtype=float64 needs 64-bit mode: jax.config.update("jax_enable_x64", True)'
-        )
-
-
-def _check_key(key: Any) -> None:
-    if key is None:
-        raise ValueError('rounding="stochastic" needs key=, a JAX random key or an integer seed')
-    if isinstance(key, jax.Array | np.ndarray | np.generic):
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        single = key.ndim == 0 and (typed or kind_of(key.dtype) == Kind.INT)
-        if single or (key.shape == (2,) and key.dtype == jnp.uint32):
-            return
-    elif isinstance(key, int) and not isinstance(key, bool):
-        return
-    raise TypeError(f"key must be one JAX random key or an integer seed, not {key!r}")

@@ -6,144 +6,127 @@ is traced apart and inlined on success, and outside one it is first rehearsed ab
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .. import _compat
 from .._cast.dtypes import floats_like, is_narrower
-from .._core.diff import compare
-from .._core.tracing import trace
+from .._core.diff import Drift, compare
+from .._core.tracing import Failure, attempt, try_trace
+from .._core.types import aval_of, default_float
 from .._report.errors import DriftError, drift_error
 from .._step.memo import memo_of
-from .calls import Call
-from .purity import is_stock_optax
+from .calls import Call, enclosing
+from .masks import showing
 
 Result = tuple[PyTree, PyTree]
-Attempt = Callable[[Call], Call]
+Run = Callable[[], Result]
 
-_OTHER_TYPE_ERRORS = (DriftError, jax.errors.JAXTypeError)
+PROMOTED = "the optimizer raises on this mix of dtypes, and would run with its inputs"
 
 
-def run_update(
-    call: Call, dtypes: set[Any], *, staged: bool, allow_promotion: bool
-) -> tuple[Result, Call]:
-    """The updates and the new state, and the form of the call that gave them.
-
-    `dtypes` holds those of the caller's inputs, and `staged` says if any is being traced.
-    """
-    if call.dtype is None and not any(is_narrower(dtype, _default_float()) for dtype in dtypes):
+def run_update(call: Call, *, allow_promotion: bool) -> tuple[Result, Call]:
+    """The updates and the new state, and the form of the call that gave them."""
+    if call.dtype is None and not any(is_narrower(d, default_float()) for d in call.float_dtypes):
         return call(), call
-    result, used = _in_trace(call) if staged else _eagerly(call, allow_promotion)
-    if used is not call and not allow_promotion:
-        raise _would_have_promoted(call)
-    return result, used
+    staged = _compat.any_staged(call.leaves)
+    # A rehearsal costs as much as the update, so types that needed no cure skip the next one.
+    # That is only a shortcut: if it fails, the search below gives what it always would.
+    uncured = memo_of(getattr(call.tx.update, "__self__", call.tx.update))
+    types = () if staged else (default_float(), *map(aval_of, call.leaves))
+    if types in uncured and not _may_be_dtypes(result := attempt(call)):
+        return _unless_failed(result), call
 
-
-def _default_float() -> Any:
-    return jax.dtypes.canonicalize_dtype(jnp.float64)
-
-
-def _promoted(call: Call) -> Call:
-    return call.promoted(_default_float())
-
-
-def _promoted_as_init_would(call: Call) -> Call:
-    """Leaves alone the state whose dtype the optimizer pins, such as a `mu_dtype`."""
-    wide = _promoted(call)
-    try:
-        template = trace(call.tx.init, wide.grads if wide.params is None else wide.params).result
-    except Exception:  # `init` may need the parameters, which were not passed
-        return wide
-    return dataclasses.replace(wide, state=floats_like(call.state, template))
-
-
-_ATTEMPTS: tuple[Attempt, ...] = (lambda call: call, _promoted_as_init_would, _promoted)
-
-
-def _in_trace(call: Call) -> tuple[Result, Call]:
-    # Tracing apart adds a third or more to the time, so it is spared where nothing could repeat.
-    run = _outcome if is_stock_optax(call.tx, call.args, call.extra) else _outcome_apart
-    for attempt in _ATTEMPTS:
-        outcome = run(used := attempt(call))
-        if not isinstance(outcome, type):
-            return outcome, used
-        if not _may_be_dtypes(outcome):
-            return used(), used  # raises again, now with the user's own traceback
-    return _run_or_raise(call)
-
-
-def _eagerly(call: Call, allow_promotion: bool) -> tuple[Result, Call]:
-    # A rehearsal costs as much as the update, so its verdict is kept for the same dtypes.
-    memo = memo_of(getattr(call.tx.update, "__self__", call.tx.update))
-    memo = {} if memo is None else memo
-    leaves = jax.tree.leaves((call.grads, call.state, call.params, call.extra))
-    key = (_default_float(), *(getattr(leaf, "dtype", None) for leaf in leaves))
-    attempt = memo.get(key) or next(
-        (a for a in _ATTEMPTS if not _fails_in_rehearsal(a(call))), None
-    )
-    if attempt is None:  # tracing itself may be what it objects to
-        outcome = _outcome(call)
-        return _run_or_raise(call) if isinstance(outcome, type) else (outcome, call)
-    used = attempt(call)
-    if used is not call and not allow_promotion:
-        raise _would_have_promoted(call)
-    result = used()
-    memo[key] = attempt
-    return result, used
-
-
-def _run_or_raise(call: Call) -> tuple[Result, Call]:
-    """Lets the optimizer raise whatever is still wrong once the dtypes agree."""
+    for used in _attempts(call):
+        run = _trace_apart(used) if staged else _rehearse(used)
+        if _may_be_dtypes(run):
+            continue
+        if used is not call and not allow_promotion and not isinstance(run, Failure):
+            raise drift_error(PROMOTED, promotions(call))
+        # Any other failure is the user's to see, or came of tracing a call that needs values.
+        result = used() if isinstance(run, Failure) else run()
+        if used is call and not staged:
+            uncured[types] = True
+        return result, used
+    if not staged and not isinstance(result := attempt(call), Failure):
+        return result, call  # tracing itself was what it objected to
     used = _promoted_as_init_would(call)
-    return used(), used
+    return used(), used  # raises whatever is still wrong once the dtypes agree
 
 
-def _outcome(call: Call) -> Result | type[Exception]:
-    """The result, or the class of the error.
-
-    No error may leave a trace of ours: JAX never frees what an aborted trace closed over.
-    """
-    try:
-        return call()
-    except Exception as error:
-        return type(error)
-
-
-def _outcome_apart(call: Call) -> Result | type[Exception]:
-    """Like `_outcome`, but a failure leaves nothing in the enclosing jaxpr."""
-    statics = []
-
-    @_compat.inlined_jit
-    def arrays() -> PyTree:
-        dynamic, static = eqx.partition(_outcome(call), eqx.is_array)
-        statics.append(static)
-        return dynamic
-
-    arrays.trace()
-    return statics[0] if isinstance(statics[0], type) else eqx.combine(arrays(), statics[0])
-
-
-def _fails_in_rehearsal(call: Call) -> bool:
-    outcome = trace(lambda: _outcome(call)).result
-    return isinstance(outcome, type) and _may_be_dtypes(outcome)
-
-
-def _may_be_dtypes(error: type[Exception]) -> bool:
-    return issubclass(error, TypeError) and not issubclass(error, _OTHER_TYPE_ERRORS)
-
-
-def _would_have_promoted(call: Call) -> DriftError:
-    wide = _promoted(call)
-    drifts = [
+def promotions(call: Call) -> list[Drift]:
+    """What a cure changes in the optimizer's inputs."""
+    wide = call.promoted(default_float())
+    return [
         drift
         for name in ("state", "grads", "params")
         for drift in compare(getattr(call, name), getattr(wide, name), name).drifts()
     ]
-    return drift_error(
-        "the optimizer raises on this mix of dtypes, and would run with its inputs", drifts
+
+
+def _attempts(call: Call) -> Iterator[Call]:
+    yield call
+    yield _promoted_as_init_would(call)
+    yield call.promoted(default_float())
+
+
+def _promoted_as_init_would(call: Call) -> Call:
+    """Leaves alone the state whose dtype the optimizer pins, such as a `mu_dtype`."""
+    wide = call.promoted(default_float())
+    init = showing(call.frozen.own_leaves(), call.tx.init)
+    with enclosing(wide.dtype):
+        template = try_trace(init, wide.grads if wide.params is None else wide.params)
+    if isinstance(template, Failure):  # `init` may need the parameters, which were not passed
+        return wide
+    leaves, treedef = jax.tree.flatten(call.state)
+    if treedef != template.treedef:
+        return dataclasses.replace(wide, state=call.state)
+    state = treedef.unflatten(floats_like(leaves, list(template.leaves.values())))
+    return dataclasses.replace(wide, state=state)
+
+
+def _trace_apart(call: Call) -> Run | Failure:
+    """A failure leaves nothing in the enclosing jaxpr. A success is spliced in when it is run."""
+    outcomes = []
+
+    @_compat.inlined_jit
+    def arrays() -> dict[int, jax.Array]:
+        result = attempt(call)
+        if isinstance(result, Failure):
+            outcomes.append(result.without_frames())
+            return {}
+        leaves, treedef = jax.tree.flatten(result)
+        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+        outcomes.append(([None if i in traced else x for i, x in enumerate(leaves)], treedef))
+        return traced
+
+    arrays.trace()
+    if isinstance(outcomes[0], Failure):
+        return outcomes[0]
+    others, treedef = outcomes[0]
+
+    def run() -> Result:
+        traced = arrays()
+        return treedef.unflatten([traced.get(i, other) for i, other in enumerate(others)])
+
+    return run
+
+
+def _rehearse(call: Call) -> Run | Failure:
+    traced = try_trace(call)
+    return traced if isinstance(traced, Failure) else call
+
+
+def _may_be_dtypes(outcome: object) -> bool:
+    error = outcome.error if isinstance(outcome, Failure) else None
+    return isinstance(error, TypeError) and not isinstance(
+        error, DriftError | jax.errors.JAXTypeError
     )
+
+
+def _unless_failed(result: Result | Failure) -> Result:
+    if isinstance(result, Failure):
+        raise result.error
+    return result

@@ -1,49 +1,35 @@
-"""The `init` and `update` of a stabilized optimizer."""
+"""The `update` of a stabilized optimizer."""
 
 import dataclasses
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.convert import Narrow, astype
-from .._cast.dtypes import made_strong, promote, with_dtypes
-from .._cast.enforce import OnDrift, enforce
-from .._cast.placement import place_beside, vary_beside
-from .._cast.rounding import Noise, next_noise, round_stochastically, start_noise
-from .._codecs.plan import StochasticState, store_in_bf16, warn_if_narrowed_by
+from .._cast.dtypes import with_dtypes
+from .._cast.enforce import enforce, is_refused, vet
+from .._cast.noise import next_noise
+from .._cast.placement import in_memory_spaces, offloaded, on_device
+from .._codecs.plan import AS_IT_IS, Plan, is_stored_apart
 from .._codecs.scheduling import one_parameter_at_a_time
-from .._compat import any_staged
+from .._codecs.states import PrecisionState
+from .._codecs.weights import round_onto_weights, with_residuals
 from .._core.diff import Change, Comparison, compare
-from .._core.rules import join_varying
-from .._core.types import Kind, Optimizer, dtype_of, float_bits
-from .._report.errors import DriftError, Suspect
-from .._step.calling import caller_can_widen
+from .._core.joins import join_varying
+from .._core.rules import refusal_of
+from .._core.trees import counterparts
+from .._core.types import FLOAT32, DType, Kind, Leaf, LeafType, Optimizer, dtype_of, is_half
+from .._report.errors import DriftError, DriftWarning, Suspect, drift_message, warn
+from .._step.widening import caller_can_vary, caller_is_settle
 from .calls import Call
-from .frozen import Frozen, explain_missing_state, trainable
+from .cautions import warn_of_flushed_updates
+from .frozen import Frozen, gradients_without_state
 from .options import Options, check_available
-from .pairing import counterparts
-from .retry import run_update
+from .retry import PROMOTED, Result, promotions, run_update
+from .setting import check_setting
 
-
-def init_state(tx: Optimizer, options: Options, key: Any, params: PyTree) -> optax.OptState:
-    check_available(options.state_dtype)
-    floats, dtype = trainable(params), options.compute_dtype
-    if dtype is None:
-        state = made_strong(tx.init(floats))
-        warn_if_narrowed_by(floats, tx, state)
-    else:
-        floats = promote(floats, dtype)
-        state = promote(made_strong(tx.init(floats)), dtype)
-    if options.stores_bf16:
-        state = store_in_bf16(tx, floats, state)
-    state = vary_beside(state, floats)
-    if options.rounding == "stochastic":
-        state = StochasticState(state, start_noise(key))
-    return place_beside(state, params)
+_SUBJECT = "the optimizer's output"
 
 
 def update_state(
@@ -52,98 +38,137 @@ def update_state(
     grads: PyTree,
     state: optax.OptState,
     params: PyTree,
-    args: tuple[Any, ...],
-    extra: dict[str, Any],
+    args: tuple[object, ...],
+    extra: dict[str, PyTree],
 ) -> tuple[PyTree, optax.OptState]:
+    """Decode the state, update, enforce types, round onto the weights, encode the state."""
     check_available(options.state_dtype)
-    noise = None
-    if options.rounding == "stochastic":
-        state, noise = _unwrap(state)
+    check_setting(tx, options, state, grads, params)
+    homes = offloaded(state)
+    stored, noise, residuals = _unwrap(on_device(state) if homes else state, options)
+    frozen = Frozen(grads, params, stored)
+    plan = Plan.of(stored) if options.wrapper or options.narrow_dtype is not None else AS_IT_IS
 
-    tensors = jax.tree.leaves((grads, params))
-    dtypes = {getattr(leaf, "dtype", None) for leaf in tensors}
-    all_float_arrays = all(dtype is not None and float_bits(dtype) for dtype in dtypes)
-    frozen = Frozen(grads, params, all_float_arrays=all_float_arrays)
-    others = jax.tree.leaves((state, extra))
-    dtypes.update(getattr(leaf, "dtype", None) for leaf in others)
-    staged = any_staged(others + tensors)
+    inner = plan.decode(one_parameter_at_a_time(plan, stored, frozen.grads))
+    weights = with_residuals(frozen.params, residuals)
 
-    given = call = Call(tx, frozen.grads, state, frozen.params, args, extra, frozen)
-    if options.stores_bf16 and staged:
-        call = dataclasses.replace(call, state=one_parameter_at_a_time(state, frozen.grads))
-    if options.state_dtype is not None:
-        call = call.promoted(options.compute_dtype)
-    try:
-        result, used = run_update(
-            call, dtypes, staged=staged, allow_promotion=options.on_drift == "cast"
+    given = Call(tx, frozen.grads, inner, weights, args, extra, frozen)
+    call = given.promoted(options.compute_dtype)
+    result, used = _inner_update(call, options)
+
+    if caller_is_settle() and is_refused(outgrown := compare(inner, result[1])):
+        return frozen.complete(result[0]), _wrap(
+            _grown(stored, outgrown), noise, residuals, options
         )
+    _report_drift(result, call, used, options, bool(homes))
+    updates, inner = _enforce_types(result, given, used, plan, options)
+
+    if options.protects_weights:
+        updates, residuals = round_onto_weights(updates, frozen.params, residuals, noise)
+
+    stored = plan.encode(inner, noise if options.rounding == "stochastic" else None)
+    return frozen.complete(updates), in_memory_spaces(
+        _wrap(stored, noise, residuals, options), homes
+    )
+
+
+def _unwrap(state: PyTree, options: Options) -> tuple[PyTree, PyTree, PyTree]:
+    """The stored leaves, the noise and the residuals."""
+    return (state, None, None) if options.wrapper is None else PrecisionState(*state)
+
+
+def _wrap(stored: PyTree, noise: PyTree, residuals: PyTree, options: Options) -> optax.OptState:
+    if options.wrapper is None:
+        return stored
+    fields = stored, next_noise(noise), residuals
+    return options.wrapper._make(fields[: len(options.wrapper._fields)])
+
+
+def _inner_update(call: Call, options: Options) -> tuple[Result, Call]:
+    try:
+        return run_update(call, allow_promotion=options.on_drift != "raise")
+    except DriftError:
+        raise
     except (TypeError, ValueError) as error:
-        _add_advice(error, given)
+        if "smallest normal float16" in str(error):
+            error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) cures this.")
+        elif cause := gradients_without_state(call.grads, call.state, call.params):
+            raise cause from error
         raise
 
-    if options.on_drift == "raise":  # against `call`: undoing `state_dtype` is not drift
-        _conform(result, call, used, dataclasses.replace(options, check_values=False), "raise")
-    updates, state = _conform(result, given, used, options, "cast", noise)
-    if noise is not None:
-        state = StochasticState(state, next_noise(noise))
-    return frozen.complete(updates), state
+
+def _report_drift(result: Result, call: Call, used: Call, options: Options, offload: bool) -> None:
+    """Judged against the promoted `call`: what undoes `state_dtype` or an offload is not drift."""
+    if options.on_drift == "cast":
+        return
+    if used is not call:
+        drifts = promotions(call)
+        warn(DriftWarning(drift_message(PROMOTED, drifts, None, ""), drifts))
+        return
+    state = _compare_state(call.state, result[1])
+    if offload:
+        state = state.retarget(
+            lambda c: dataclasses.replace(c.before, memory_space=c.after.memory_space)
+        )
+    updates = _compare_updates(result[0], call.grads, call.params, options)
+    vet([state, updates], _SUBJECT, options.on_drift, _suspect(used))
 
 
-def _conform(
-    result: tuple[PyTree, PyTree],
-    like: Call,
-    used: Call,
-    options: Options,
-    on_drift: OnDrift,
-    noise: Noise | None = None,
-) -> list[PyTree]:
-    """The updates and the state that `used` returned, in the types of `like`."""
-    updates, new_state = result
-    state = compare(like.state, new_state, "state")
-    if state.changes and caller_can_widen():  # a loop around us will start these per-device
-        state = state.retarget(lambda c: join_varying(c.before, c.after))
+def _enforce_types(result: Result, given: Call, used: Call, plan: Plan, options: Options) -> Result:
+    state = _compare_state(given.state, result[1])
+    if state.changes and not options.check_values:
+        encoded = plan.encoded_positions(given.state)
 
-    def narrow(comparison: Comparison, change: Change) -> Narrow:
-        stored = change.before.dtype == jnp.bfloat16 and change.after.kind == Kind.FLOAT
-        if noise is None or comparison is not state or not stored:
-            return astype
-        return lambda x, _: round_stochastically(x, noise, np.uint32(change.position))
+        def target(change: Change) -> LeafType:  # a codec takes any float
+            if change.position in encoded and change.after.kind == Kind.FLOAT:
+                return dataclasses.replace(change.before, dtype=change.after.dtype)
+            return change.before
 
+        state = state.retarget(target)
+    updates = _compare_updates(result[0], given.frozen.grads, given.frozen.params, options)
+    cast_state, cast_updates = enforce(
+        [state, updates], _SUBJECT, suspect=_suspect(used), check_values=options.check_values
+    )
+    if options.weights is None:
+        warn_of_flushed_updates(updates)
+    return cast_updates, cast_state
+
+
+def _compare_state(before: PyTree, after: PyTree) -> Comparison:
+    state = compare(before, after, "state")
+    if state.changes and caller_can_vary():  # a loop around us will start these varying
+        return state.retarget(lambda c: join_varying(c.before, c.after))
+    return state
+
+
+def _compare_updates(
+    updates: PyTree, grads: PyTree, params: PyTree, options: Options
+) -> Comparison:
+    if options.updates_like is None:
+        return with_dtypes(updates, lambda *_: None, "updates")
+    use_params = options.updates_like == "params" and params is not None
+    others = counterparts(updates, params if use_params else grads)
+
+    def choose(position: int, _: DType) -> DType | None:
+        dtype = dtype_of(others[position])
+        return FLOAT32 if options.protects_weights and is_half(dtype) else dtype
+
+    return with_dtypes(updates, choose, "updates")
+
+
+def _suspect(used: Call) -> Suspect:
     def step(state: PyTree, grads: PyTree, params: PyTree) -> PyTree:
         return dataclasses.replace(used, state=state, grads=grads, params=params)()[1]
 
-    cast_state, cast_updates = enforce(
-        [state, _compare_updates(updates, like, options)],
-        "the optimizer's output",
-        on_drift=on_drift,
-        suspect=Suspect(step, (used.state, used.grads, used.params), ("state", "grads", "params")),
-        check_values=options.check_values,
-        narrow=narrow,
-    )
-    return [cast_updates, cast_state]
+    return Suspect(step, (used.state, used.grads, used.params), ("state", "grads", "params"))
 
 
-def _compare_updates(updates: PyTree, like: Call, options: Options) -> Comparison:
-    if options.updates_like is None:
-        return with_dtypes(updates, lambda *_: None, "updates")
-    use_params = options.updates_like == "params" and like.params is not None
-    others = counterparts(updates, like.params if use_params else like.grads)
-    return with_dtypes(updates, lambda position, _: dtype_of(others[position]), "updates")
+def _grown(stored: PyTree, comparison: Comparison) -> PyTree:
+    """For `settle`, which reads only types: the old state, with what no cast can bring back."""
+    kept = dict(jax.tree.leaves_with_path(stored, is_leaf=is_stored_apart))
+    refused = {drift.keys for drift in comparison.drifts() if refusal_of(drift)}
 
+    def pick(keys: KeyPath, leaf: Leaf) -> Leaf:
+        return leaf if keys in refused else kept.get(keys, leaf)
 
-def _unwrap(state: optax.OptState) -> tuple[optax.OptState, Noise]:
-    if not isinstance(state, StochasticState):
-        raise DriftError(
-            f'with rounding="stochastic", the state also holds the noise, but update was given '
-            f"a {type(state).__name__}. To continue from a bare optimizer's state: "
-            "fresh = tx.init(params); fresh._replace(inner=stable_state.cast_like(state, "
-            "fresh.inner))"
-        )
-    return state.inner, state.noise
-
-
-def _add_advice(error: Exception, call: Call) -> None:
-    if "smallest normal float16" in str(error):
-        error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) cures this.")
-    elif not isinstance(error, DriftError):
-        explain_missing_state(error, call.grads, call.state, call.params)
+    return jax.tree.map_with_path(pick, comparison.tree, is_leaf=is_stored_apart)

@@ -1,17 +1,18 @@
-"""The error and the warning, and how each is put together."""
+"""The error and the warnings, and how each is put together."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
-from .._blame.causes import find_causes
+from .._blame.causes import Cause, find_causes
 from .._core.diff import Drift
 from .._core.frames import user_stacklevel
 from .._core.rules import refusal_of
-from .._core.tracing import Trace, trace
+from .._core.tracing import Trace, try_trace
 from .text import MOST_LISTED, Record, count, listing
 
 # Blame traces the step again, which would make an error about a huge tree slow.
@@ -32,10 +33,28 @@ class DriftError(TypeError):
         self.drifts = tuple(drifts)
 
 
-class PrecisionWarning(UserWarning):
-    """Values are held in a float too coarse for them, such as a bf16 accumulator."""
+class DriftWarning(UserWarning):
+    """A type changed, and the program went on.
+
+    Attributes:
+        drifts: Every `Drift`, including those that the message only counts.
+    """
 
     __module__ = "stable_state"
+
+    def __init__(self, message: str, drifts: Iterable[Drift] = ()) -> None:
+        super().__init__(message)
+        self.drifts = tuple(drifts)
+
+
+class PrecisionWarning(UserWarning):
+    """Values are held in a dtype too coarse for them, such as a bf16 accumulator."""
+
+    __module__ = "stable_state"
+
+
+class LossyDriftWarning(DriftWarning, PrecisionWarning):
+    """A reported repair that can also change a value. A filter on either category sees it."""
 
 
 class Suspect(NamedTuple):
@@ -45,49 +64,66 @@ class Suspect(NamedTuple):
     arguments: tuple[PyTree, ...]
     names: tuple[str, ...]
 
+    def retrace(self) -> Trace | None:
+        """A step need not be traceable, nor twice. The report then only lacks its lines."""
+        if len(jax.tree.leaves(self.arguments)) > _MOST_LEAVES_TO_RETRACE:
+            return None
+        traced = try_trace(self.step, *self.arguments)
+        return traced if isinstance(traced, Trace) else None
+
 
 def drift_error(
     subject: str, drifts: Sequence[Drift], suspect: Suspect | None = None, hint: str = ""
 ) -> DriftError:
     """Lists the drifts, those that no cast could repair first."""
     ordered = sorted(drifts, key=lambda drift: refusal_of(drift) is None)
-    records = [Record(drift) for drift in ordered[:MOST_LISTED]]
-    if suspect and len(jax.tree.leaves(suspect.arguments)) <= _MOST_LEAVES_TO_RETRACE:
-        records = with_causes(
-            records, lambda: trace(suspect.step, *suspect.arguments), suspect.names
-        )
-    headline = f"{subject} changed in {count(len(drifts), 'place', 'places')}"
-    return DriftError(listing(headline + hint, records, len(drifts)), ordered)
+    return DriftError(drift_message(subject, ordered, suspect, hint), ordered)
 
 
-def with_causes(
-    records: list[Record], get_trace: Callable[[], Trace], names: Sequence[str]
-) -> list[Record]:
-    """Adds a cause to each record of the first argument's array leaves, where it can."""
-    wanted = [
-        i
-        for i, (drift, _, _) in enumerate(records)
-        if drift.root == names[0] and not {"structure", "static"}.intersection(drift.changes)
-    ]
+def drift_message(subject: str, drifts: Sequence[Drift], suspect: Suspect | None, hint: str) -> str:
+    records = [Record(drift) for drift in drifts[:MOST_LISTED]]
+    if suspect and any(_can_blame(record, suspect.names) for record in records):
+        records = with_causes(records, suspect.retrace(), suspect.names)
+    return listing(changed_in(subject, len(drifts)) + hint, records, len(drifts))
+
+
+def changed_in(subject: str, places: int) -> str:
+    return f"{subject} changed in {count(places, 'place', 'places')}"
+
+
+def with_causes(records: list[Record], traced: Trace | None, names: Sequence[str]) -> list[Record]:
+    """Adds a cause to each record of the first argument's array leaves."""
+    wanted = [i for i, record in enumerate(records) if _can_blame(record, names)]
     if not wanted:
         return records
-    try:
-        found = find_causes(get_trace(), [records[i].drift for i in wanted], names)
-    except Exception:  # a failure to explain must not hide what was being explained
-        return records
+    drifts = [records[i].drift for i in wanted]
+    found = find_causes(traced, drifts, names) if traced else [Cause()] * len(wanted)
     causes = dict(zip(wanted, found, strict=True))
     return [record._replace(cause=causes.get(i)) for i, record in enumerate(records)]
 
 
+def _can_blame(record: Record, names: Sequence[str]) -> bool:
+    return record.drift.root == names[0] and not record.drift.is_structural
+
+
+def warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=user_stacklevel())
+
+
 def warn_precision(message: str) -> None:
-    warnings.warn(message, PrecisionWarning, stacklevel=user_stacklevel())
+    warn(PrecisionWarning(message))
 
 
-def check_choice(name: str, value: Any, *choices: Any) -> None:
+def check_choice(name: str, value: object, *choices: str | None) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_callable(name: str, value: Any) -> None:
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._blame.causes import Cause, Operand
-from .._blame.sites import Line
+from .._blame.sites import Line, Site
 from .._core.diff import Drift
 from .._core.frames import short_name
 from .._core.types import LeafType
@@ -63,6 +63,9 @@ def leaf_line(record: Record) -> str:
         shorten(drift.path or "<root>", 2000),
         f"{drift.before} -> {drift.after}",
         "(weak type)" if drift.changes == ("weak_type",) else "",
+        "(on another mesh)"
+        if drift.changes == ("sharding",) and drift.before == drift.after
+        else "",
         advice.refusal_reason(drift),
         f"(on step {record.step})" if record.step > 1 else "",
     ]
@@ -76,9 +79,7 @@ def cause_lines(record: Record) -> list[str]:
     verb = "made" if cause.replaced else _verb(drift.before, drift.after)
     lines = []
     for site in cause.sites[:_MOST_SITES]:
-        lines.append(f"{verb} at {_place(site.line)}")
-        if site.user_line:
-            lines.append(f"called from {_place(site.user_line)}")
+        lines += site_lines(verb, site)
     if len(cause.sites) > _MOST_SITES:
         lines.append(f"and on {len(cause.sites) - _MOST_SITES} more lines")
     if not cause.sites:
@@ -87,6 +88,11 @@ def cause_lines(record: Record) -> list[str]:
         lead = "replaced by a value whose type comes from" if cause.replaced else "by"
         lines.append(f"{lead} {_operand(cause.operand)}")
     return lines
+
+
+def site_lines(verb: str, site: Site) -> list[str]:
+    called = [f"called from {_place(site.user_line)}"] if site.user_line else []
+    return [f"{verb} at {_place(site.line)}", *called]
 
 
 def count(number: int, one: str, many: str) -> str:

@@ -1,11 +1,13 @@
 """Carrying non-array leaves, and the memory of which leaves began weak, through `lax`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from .._core.types import aval_of, is_traceable
+from .._core.types import Leaf, as_operand, aval_of, is_traceable
 
 
 class _Unhashable:
@@ -16,8 +18,8 @@ class _Unhashable:
 
 
 class Layout(NamedTuple):
-    treedef: Any
-    statics: tuple[tuple[int, type, Any], ...]  # position, type and value of each non-array
+    treedef: PyTreeDef
+    statics: tuple[tuple[int, type, object], ...]  # position, type and value of each non-array
     weak: tuple[int, ...]  # the positions of the leaves that began weak
 
 
@@ -26,7 +28,7 @@ class Packed:
 
     __slots__ = ("arrays", "layout")
 
-    def __init__(self, layout: Layout, arrays: Any) -> None:
+    def __init__(self, layout: Layout, arrays: Sequence[Leaf]) -> None:
         self.layout = layout
         self.arrays = arrays
 
@@ -34,19 +36,27 @@ class Packed:
 jax.tree_util.register_pytree_node(Packed, lambda p: (p.arrays, p.layout), Packed)
 
 
-def pack(tree: PyTree, *, note_weak: bool = False) -> PyTree:
-    """`tree` itself, unless `lax` could not carry it or has weak leaves to promote."""
+def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()) -> PyTree:
+    """`tree` itself, unless `lax` could not carry it or has weak leaves to promote.
+
+    The scalars at the positions in `settings` stay Python's.
+    """
     if tree is None:
         return None
     leaves, treedef = jax.tree_util.tree_flatten(tree)
     arrays, statics, weak = [], [], []
     for position, leaf in enumerate(leaves):
         aval = aval_of(leaf)
-        if aval is None and not is_traceable(leaf):
+        operand = as_operand(leaf) if type(leaf) is int else leaf
+        if (
+            (aval is None and not is_traceable(leaf))
+            or (settings and position in settings)
+            or (operand is not leaf and not as_carry)
+        ):
             statics.append((position, type(leaf), _hashable(leaf)))
             continue
-        arrays.append(leaf)
-        if note_weak and aval is not None and aval.weak_type:
+        arrays.append(operand)
+        if as_carry and aval is not None and aval.weak_type:
             weak.append(position)
     if not statics and not weak:
         return tree
@@ -57,16 +67,23 @@ def repack(tree: PyTree, like: PyTree) -> PyTree:
     """Packs a tree whose structure and non-array leaves are known to be those of `like`."""
     if type(like) is not Packed:
         return tree
-    return Packed(like.layout, [leaf for leaf in jax.tree.leaves(tree) if is_traceable(leaf)])
+    static = static_leaves(like)
+    leaves = enumerate(jax.tree.leaves(tree))
+    return Packed(like.layout, [as_operand(leaf) for i, leaf in leaves if i not in static])
 
 
 def unpack(packed: PyTree) -> PyTree:
     if type(packed) is not Packed:
         return packed
     leaves = list(packed.arrays)
-    for position, _, value in packed.layout.statics:
-        leaves.insert(position, value.value if type(value) is _Unhashable else value)
+    for position, value in static_leaves(packed).items():
+        leaves.insert(position, value)
     return packed.layout.treedef.unflatten(leaves)
+
+
+def static_leaves(packed: PyTree) -> dict[int, Leaf]:
+    statics = packed.layout.statics if type(packed) is Packed else ()
+    return {i: value.value if type(value) is _Unhashable else value for i, _, value in statics}
 
 
 def weak_positions(packed: PyTree) -> frozenset[int]:

@@ -1,0 +1,75 @@
+"""Finding one's way in pytrees."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import jax
+from jax.tree_util import KeyPath, PyTreeDef
+from jaxtyping import PyTree
+
+from .types import Leaf
+
+T = TypeVar("T")
+
+
+def is_none(node: object) -> bool:
+    return node is None
+
+
+def one_level(node: PyTree) -> tuple[list[tuple[KeyPath, PyTree]], PyTreeDef]:
+    """The children of `node` with their keys, and the treedef of that level alone."""
+    visits = iter([False])  # the first node asked about is `node` itself
+    return jax.tree.flatten_with_path(node, is_leaf=lambda _: next(visits, True))
+
+
+def by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def none_paths(tree: PyTree) -> list[KeyPath]:
+    return [keys for keys, x in jax.tree.leaves_with_path(tree, is_leaf=is_none) if x is None]
+
+
+def with_leaves(tree: PyTree, leaves: Mapping[KeyPath, PyTree]) -> PyTree:
+    """`tree`, with these in place of the leaves or `None`s that it has at their paths."""
+    if not leaves:
+        return tree
+    return jax.tree.map_with_path(leaves.get, tree, is_leaf=is_none)
+
+
+def containers(treedef: PyTreeDef) -> Iterator[tuple[type, ...]]:
+    """For each leaf, the class of the container that each key on its path looks into."""
+    stack: list[tuple[PyTreeDef, tuple[type, ...]]] = [(treedef, ())]
+    while stack:
+        node, outer = stack.pop()
+        if (data := node.node_data()) is None:
+            yield outer
+        else:
+            stack.extend((child, (*outer, data[0])) for child in reversed(node.children()))
+
+
+def key_name(key: object) -> object:
+    """The field name or dict key in one entry of a path; `None` for an index."""
+    return getattr(key, "name", getattr(key, "key", None))
+
+
+def by_ending(keys: KeyPath, values: Mapping[KeyPath, T]) -> T | None:
+    """The value under the longest ending of `keys`. State repeats the parameters' tree so."""
+    return next((values[keys[i:]] for i in range(len(keys) + 1) if keys[i:] in values), None)
+
+
+def counterparts(tree: PyTree, other: PyTree) -> list[Leaf]:
+    """For each leaf of `tree`, the leaf in the same place in `other`, or `None`.
+
+    Equinox leaves `None` in one tree where the other has a leaf. Lookahead's parameters
+    and updates hold two copies of the gradients' tree, one level down.
+    """
+    leaves, other_treedef = jax.tree.flatten(other)
+    if jax.tree.structure(tree) == other_treedef:
+        return leaves
+    paths, others = by_path(tree), by_path(other)
+    for depth in (0, 1):
+        found = [others.get(keys[depth:]) for keys in paths]
+        if any(leaf is not None for leaf in found):
+            return found
+    return [None] * len(paths)

@@ -1,0 +1,195 @@
+"""Why a call compiled: how its arguments differ from those of an earlier compile."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.core import Tracer
+from jax.tree_util import DictKey, KeyPath
+from jaxtyping import PyTree
+
+from .._blame.causes import Cause, Operand, find_causes
+from .._cast.placement import placement
+from .._core.diff import Drift
+from .._core.tracing import Failure, Trace, abstract, try_trace
+from .._core.trees import by_path, key_name, with_leaves
+from .._core.types import Leaf, is_concrete, is_python_scalar
+from .._report.text import MOST_LISTED, Record, cause_lines, count, shorten
+from .._step.calling import positional_names
+from .._step.mutables import snapshot
+from .compiles import Seen, changes
+
+Function = Callable[..., PyTree]
+References = Sequence[weakref.ref[jax.Array] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """One call's arguments by name, with no array in them. Python scalars stay themselves."""
+
+    seen: Seen
+    identities: dict[KeyPath, weakref.ref[jax.Array]]
+    rebuild: Callable[[PyTree], tuple[tuple[PyTree, ...], dict[str, PyTree]]]
+    is_traced: bool
+
+    @classmethod
+    def of(
+        cls, function: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> "Arguments":
+        names, keywords = positional_names(function, len(args)), tuple(kwargs)
+        named = dict(zip(names, args, strict=True)) | kwargs
+        leaves = by_path(named)
+        arrays = {keys: x for keys, x in leaves.items() if is_concrete(x)}
+        types = jax.tree.map(lambda x: x if is_python_scalar(x) else abstract(x), named)
+        return cls(
+            Seen(types, {keys: placement(x) for keys, x in arrays.items()}),
+            {keys: weakref.ref(x) for keys, x in arrays.items()},
+            lambda tree: (tuple(tree[n] for n in names), {k: tree[k] for k in keywords}),
+            any(isinstance(leaf, Tracer) for leaf in leaves.values()),
+        )
+
+    def trace(
+        self, function: Function, scalars: Sequence[KeyPath], pick: Function
+    ) -> Trace | Failure:
+        """Traces the call, with these Python scalars as arrays and the others as they are.
+
+        The trace's one argument and its result are dicts of leaves, by their place in `by_path`.
+        """
+        leaves = by_path(self.seen.types)
+        paths = list(leaves)
+        traced = {
+            i: x
+            for i, (k, x) in enumerate(leaves.items())
+            if isinstance(x, jax.ShapeDtypeStruct) or k in scalars
+        }
+
+        def call(arrays: dict[int, Leaf]) -> PyTree:
+            args, kwargs = self.rebuild(
+                with_leaves(snapshot(self.seen.types), {paths[i]: x for i, x in arrays.items()})
+            )
+            return pick(jax.tree.leaves((function(*args, **kwargs), args, kwargs)))
+
+        return try_trace(call, traced)
+
+
+class Returned(NamedTuple):
+    """A call that compiled, and the leaves of its output and then its arguments, afterwards."""
+
+    arguments: Arguments
+    leaves: References
+
+
+def explain_recompile(
+    function: Function, new: Arguments, earlier: Sequence[Returned], latest: References
+) -> tuple[str, list[Drift]]:
+    """The message, and the drifts from the nearest of the earlier compiles."""
+    candidates = [(_drifts(function, old.arguments, new), old) for old in reversed(earlier)]
+    drifts, old = min(candidates, key=lambda candidate: (not candidate[0], len(candidate[0])))
+    name = getattr(function, "__name__", "the function")
+    if not candidates[0][0]:
+        return (
+            f"{name} compiled again, though its arguments kept their types and placement. Look "
+            "for a jit that is made anew on each call, a changed JAX setting or mesh, or an "
+            "argument that moved between position and keyword.",
+            [],
+        )
+    shown = drifts[:MOST_LISTED]
+    causes = _own_outputs(function, shown, old, new, latest)
+    blocks = [
+        f"{name} compiled again, as its arguments changed in {count(len(drifts), 'place', 'places')}"
+    ]
+    blocks += [_block(Record(_named(drift), causes.get(drift.keys))) for drift in shown]
+    if len(drifts) > len(shown):
+        blocks.append(f"  ... and {len(drifts) - len(shown):,} more")
+    return "\n\n".join(blocks), list(map(_named, drifts))
+
+
+def _drifts(function: Function, old: Arguments, new: Arguments) -> list[Drift]:
+    """A scalar's value counts if it is static, or if nothing else explains the compile."""
+    drifts = changes(old.seen, new.seen, "", compiled=False)
+    before, typed = by_path(old.seen.types), {drift.keys for drift in drifts}
+    values = [
+        Drift(keys, repr(before[keys]), repr(x), ("static",))
+        for keys, x in by_path(new.seen.types).items()
+        if keys not in typed
+        and is_python_scalar(x)
+        and is_python_scalar(before.get(keys))
+        and x != before[keys]
+    ]
+    static = [d for d in values if isinstance(new.trace(function, [d.keys], lambda _: ()), Failure)]
+    return drifts + static or values or changes(old.seen, new.seen, "", compiled=True)
+
+
+def _own_outputs(
+    function: Function, drifts: Sequence[Drift], old: Returned, new: Arguments, latest: References
+) -> dict[KeyPath, Cause]:
+    """The cause of each drift whose new value is one that the function itself returned."""
+    given = {id(ref()) for ref in old.arguments.identities.values()}
+    outputs = {
+        id(array): position
+        for references in (latest, old.leaves)
+        for position, ref in reversed(list(enumerate(references)))
+        if ref is not None and (array := ref()) is not None and id(array) not in given
+    }
+    numbers = {keys: i for i, keys in enumerate(by_path(old.arguments.seen.types))}
+    fed_back = {
+        drift: outputs[id(ref())]
+        for drift in drifts
+        if drift.keys in numbers
+        and (ref := new.identities.get(drift.keys))
+        and id(ref()) in outputs
+    }
+    if not fed_back:
+        return {}
+    traced = old.arguments.trace(
+        function,
+        [drift.keys for drift in fed_back],
+        lambda leaves: {numbers[d.keys]: leaves[position] for d, position in fed_back.items()},
+    )
+    if isinstance(traced, Failure):
+        return dict.fromkeys((drift.keys for drift in fed_back), Cause())
+    paths = list(numbers)
+    numbered = [dataclasses.replace(d, keys=(DictKey(numbers[d.keys]),)) for d in fed_back]
+
+    def renamed(cause: Cause) -> Cause:
+        if cause.operand is None or not cause.operand.keys:
+            return cause
+        root, *keys = paths[cause.operand.keys[0].key]
+        return cause._replace(
+            operand=Operand("argument", cause.operand.type, root.key, tuple(keys))
+        )
+
+    causes = map(renamed, find_causes(traced, numbered, [""]))
+    return {drift.keys: cause for drift, cause in zip(fed_back, causes, strict=True)}
+
+
+def _block(record: Record) -> str:
+    drift = record.drift
+    if record.cause is not None:
+        notes = [
+            "it is this function's own earlier output",
+            *cause_lines(record),
+            *record.remedy.splitlines(),
+        ]
+    elif "static" in drift.changes:
+        notes = ["each new static value compiles: reuse one, or pass an array"]
+    elif "structure" in drift.changes:
+        notes = ["pass the same containers, keys and static fields on each call"]
+    elif "shape" in drift.changes:
+        notes = ["pad it to one shape, or drop the odd one"]
+    else:
+        notes = ["pass it in one type and place each time: stable_state.cast_like does that"]
+    line = f"{shorten(drift.path, 2000)}   {drift.before} -> {drift.after}"
+    aspects = ", ".join(change.replace("_", " ") for change in drift.changes).replace(
+        "static", "static value"
+    )
+    return "\n".join([f"  {line}   ({aspects})", *(f"      {note}" for note in notes)])
+
+
+def _named(drift: Drift) -> Drift:
+    """With the argument's name as its root."""
+    if not drift.keys:
+        return drift
+    return dataclasses.replace(drift, root=str(key_name(drift.keys[0])), keys=drift.keys[1:])

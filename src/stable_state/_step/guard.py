@@ -1,0 +1,164 @@
+"""Holding a carry to its types, and saying so where that could change its meaning."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from jaxtyping import PyTree
+
+from .._cast.enforce import OnDrift, enforce, is_refused, repairs
+from .._core.diff import Change, Comparison, Drift
+from .._core.joins import promote_types
+from .._core.rules import holds, holds_literal, reshapes
+from .._core.types import Kind, is_half, is_python_scalar
+from .._report.errors import (
+    DriftWarning,
+    LossyDriftWarning,
+    Suspect,
+    changed_in,
+    warn,
+    warn_precision,
+    with_causes,
+)
+from .._report.text import MOST_LISTED, Record, cause_lines, count, group, join_truncated, listing
+
+GetSuspect = Callable[[], Suspect]  # made only when needed, as that can take a trace
+
+
+@dataclasses.dataclass
+class CarryGuard:
+    """Casts a carry back, and warns once of each repair that calls for it."""
+
+    subject: str
+    on_drift: OnDrift
+    check_values: bool
+    widening_advice: str
+    _seen: set[Change] = dataclasses.field(default_factory=set)
+
+    def hold(self, comparison: Comparison, suspect: GetSuspect) -> PyTree:
+        if comparison.mismatches:  # the promotion of a Python scalar is no part of that fault
+            faults = [drift for drift in comparison.mismatches if not _is_promotion(drift)]
+            comparison = dataclasses.replace(comparison, mismatches=faults)
+        strict = self.on_drift == "raise"
+        fails = is_refused(comparison) or (strict and bool(repairs(comparison)))
+        (carry,) = enforce(
+            [comparison],
+            self.subject,
+            on_drift="raise" if strict else "cast",
+            suspect=suspect() if fails else None,
+            check_values=self.check_values,
+        )
+        self._report(comparison, suspect)
+        return carry
+
+    def hold_loosely(
+        self, comparison: Comparison, suspect: GetSuspect, free: Collection[int]
+    ) -> PyTree:
+        """Like `hold`, but the leaves at the `free` positions may be promoted.
+
+        These began as Python scalars. Casting one back would turn a sum from `0` into 0.
+        """
+        loosened = comparison.retarget(
+            lambda c: promote_types(c.before, c.after) if c.position in free else c.before
+        )
+        promoting = any(
+            c.position in free and c.before.dtype != c.after.dtype for c in comparison.changes
+        )
+        # A copy of a leaf that has yet to be promoted is no drift of its own.
+        copies = promoting and all(c.after.weak_type for c in loosened.changes)
+        if copies and not is_refused(loosened):
+            return enforce([loosened], self.subject, check_values=self.check_values)[0]
+        return self.hold(loosened, suspect)
+
+    def _report(self, comparison: Comparison, get_suspect: GetSuspect) -> None:
+        def written(change: Change) -> np.ndarray | None:
+            leaf = comparison.leaves[change.position]
+            return np.asarray(leaf) if is_python_scalar(leaf) else None
+
+        changes = [
+            c
+            for c in repairs(comparison)
+            if c not in self._seen
+            and (
+                self.on_drift == "warn"
+                or self._is_lossy(c, written(c))
+                or _is_spread(c, written(c))
+            )
+        ]
+        if not changes:
+            return
+        self._seen.update(changes)
+        suspect = get_suspect()
+        traced, drifts = suspect.retrace(), comparison.drifts(changes)
+        literals = traced.literals() if traced else {}
+        lossy, spread = [], []
+        for change, drift in zip(changes, drifts, strict=True):
+            literal = literals.get(drift.keys) if written(change) is None else written(change)
+            lossy += [drift] * self._is_lossy(change, literal)
+            spread += [drift] * _is_spread(change, literal)
+
+        def blamed(drifts: Sequence[Drift]) -> list[Record]:
+            return with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, suspect.names)
+
+        if self.on_drift == "warn":
+            outcome = ", which can change values" * bool(lossy)
+            headline = f"{changed_in(self.subject, len(drifts))}, and was cast back{outcome}"
+            category = LossyDriftWarning if lossy else DriftWarning
+            warn(category(listing(headline, blamed(drifts), len(drifts)), drifts))
+            return
+        if lossy:
+            warn_precision(self._lossy_message(blamed(lossy), len(lossy)))
+        if spread:
+            warn(DriftWarning(self._spread_message(blamed(spread), len(spread)), spread))
+
+    def _is_lossy(self, change: Change, literal: np.ndarray | None) -> bool:
+        _, before, after = change
+        if holds(before.dtype, after.dtype) or (self.check_values and after.kind == Kind.INT):
+            return False
+        return literal is None or not holds_literal(
+            before.dtype, literal, exactly=not after.weak_type
+        )
+
+    def _lossy_message(self, records: list[Record], total: int) -> str:
+        coarse = any(is_half(getattr(r.drift.before, "dtype", None)) for r in records)
+        return "\n".join(
+            [
+                f"{self.subject} is cast back on every step, which can round or wrap "
+                f"{count(total, 'leaf', 'leaves')}:",
+                *_blocks(records),
+                f"{self.widening_advice} If the cast is meant, write it in the body."
+                + " check_values=True raises on overflow." * (not self.check_values)
+                + " For optimizer state, use stable_state.stabilize(tx, state_dtype=jnp.float32)."
+                * coarse,
+            ]
+        )
+
+    def _spread_message(self, records: list[Record], total: int) -> str:
+        return "\n".join(
+            [
+                f"{self.subject} has a computed value broadcast over "
+                f"{count(total, 'leaf', 'leaves')}, which may hide a stray reduction:",
+                *_blocks(records),
+                "If that is meant, write jnp.broadcast_to or jnp.full_like in the body.",
+            ]
+        )
+
+
+def _blocks(records: list[Record]) -> list[str]:
+    lines = []
+    for members in group(records):
+        leaves = [f"{d.path} ({d.after} -> {d.before})" for d, _, _ in members]
+        lines += [
+            f"  {join_truncated(leaves, 5)}",
+            *(f"      {x}" for x in cause_lines(members[0])),
+        ]
+    return lines
+
+
+def _is_spread(change: Change, literal: np.ndarray | None) -> bool:
+    return literal is None and not reshapes(change.after.shape, change.before.shape)
+
+
+def _is_promotion(drift: Drift) -> bool:
+    weak = getattr(drift.before, "weak_type", False)
+    return weak and {"dtype", "weak_type"}.issuperset(drift.changes)
