@@ -47,24 +47,31 @@ def next_noise(noise: Noise) -> Noise:
 
 
 def streams(noise: Noise, numbers: Sequence[int]) -> list[Stream]:
-    """An independent stream for each number."""
-    return list(_streams(noise, np.asarray(numbers, _u32))) if numbers else []
+    """An independent stream for each number.
+
+    A number goes in as a constant array. XLA would build a scalar, or an index, into each
+    leaf's kernel, and then have to compile every one of them apart.
+    """
+    if not numbers:
+        return []
+    step = _this_step(noise)
+    return [step + np.array([number * int(_GOLDEN) % 2**32, 0], _u32) for number in numbers]
 
 
 @jax.jit
-def _streams(noise: Noise, numbers: UInt32[Array, " n"]) -> UInt32[Array, "n 2"]:
-    offset = _mix(_mix(noise[0] ^ _mix(noise[2])) + numbers * _GOLDEN)
-    return jnp.stack([offset, _mix(offset ^ noise[1] ^ noise[2])], axis=1)
+def _this_step(noise: Noise) -> Stream:
+    return jnp.stack([_mix(noise[0] ^ _mix(noise[2])), noise[1] ^ noise[2]])
 
 
 def random_bits(x: Float32[Array, "*shape"], stream: Stream) -> UInt32[Array, "*shape"]:
     """16 random bits for each element of `x`."""
-    counter = _indices(x.shape) + stream[0]
+    offset = _mix(stream[0])
+    counter = _indices(x.shape) + offset
     if type_of(x).varying:
         # In `shard_map` indices are local. The value tells shards apart, and, unlike the
         # device's index, keeps equal replicas equal.
         counter ^= _mix(lax.bitcast_convert_type(x, jnp.uint32))
-    return _mix(counter, stream[1]) >> 16
+    return _mix(counter, _mix(offset ^ stream[1])) >> 16
 
 
 def uniform(x: Float32[Array, "*shape"], stream: Stream) -> Float32[Array, "*shape"]:

@@ -7,8 +7,11 @@ valid on any mesh, in `shard_map` and under `vmap`, and no block crosses a segme
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
 from .._cast.convert import convert
@@ -32,20 +35,17 @@ def scales_shape(shape: Shape) -> Shape:
     return tuple(reversed(counts))
 
 
-def block_max(x: Int[Array, "*shape"], shape: Shape) -> Int[Array, "*scales"]:
-    """The largest value of each block. No value may be negative."""
+def block_maxima(arrays: Sequence[Array], shape: Shape) -> Sequence[Array]:
+    """The largest value in each block of each array, or 0 if that is more. It takes one pass."""
+    x = arrays[0]
     for axis in reversed(range(x.ndim)):
         size, count = x.shape[axis], shape[axis]
         if size == count:
             continue
-        segments, length, block = _cut(size, count)
-        x = _gathered_unless_it_divides(x, axis, segments)
-        if spare := block * count // segments - length:
-            x = _split(x, axis, segments)
-            x = jnp.pad(x, [(0, spare * (i == axis + 1)) for i in range(x.ndim)])
-            x = _merge(x, axis)
-        x = _split(x, axis, count).max(axis + 1)
-    return x
+        arrays = [_in_blocks(each, axis, count) for each in arrays]
+        zeros = [np.zeros((), each.dtype) for each in arrays]
+        arrays = lax.reduce(arrays, zeros, lambda a, b: list(map(lax.max, a, b)), [axis + 1])
+    return arrays
 
 
 def spread(scales: Int[Array, "*scales"], like: Array) -> Int[Array, "*shape"]:
@@ -63,6 +63,16 @@ def spread(scales: Int[Array, "*scales"], like: Array) -> Int[Array, "*shape"]:
             scales = _merge(scales[(slice(None),) * (axis + 1) + (slice(length),)], axis)
     own, spec = type_of(scales), type_of(like).spec
     return convert(scales, own, dataclasses.replace(own, spec=spec)) if own.spec != spec else scales
+
+
+def _in_blocks(x: Array, axis: int, count: int) -> Array:
+    """Splits an axis into `count` blocks, padding each segment with zeros if it has to."""
+    segments, length, block = _cut(x.shape[axis], count)
+    x = _gathered_unless_it_divides(x, axis, segments)
+    if spare := block * count // segments - length:
+        x = _split(x, axis, segments)
+        x = _merge(jnp.pad(x, [(0, spare * (i == axis + 1)) for i in range(x.ndim)]), axis)
+    return _split(x, axis, count)
 
 
 def _cut(size: int, count: int) -> tuple[int, int, int]:

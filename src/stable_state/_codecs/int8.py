@@ -3,25 +3,26 @@
 A code counts steps down from the block's top on float32's own grid, so the grid stays still
 as the top moves, and a decoded value is encoded again exactly. The first 14 octaves keep four
 bits of mantissa, or three and a sign if the block has a negative value. Below that knee the
-grid keeps one bit, for 14 more octaves (6.5 with a sign), so that a rare small gradient
+grid keeps one bit, for 14 more octaves (6 with a sign), so that a rare small gradient
 beside a large one still has a second moment.
 
     scale:  twice the top's place on the one-bit grid, plus 1 if the block is signed
-    code:   0 is zero, the largest magnitude is infinity, and `_NAN` or a negative zero is NaN
+    code:   0 is zero, and the two largest are infinity and NaN. A sign is the highest bit
 """
 
 import functools
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int8, Int16, Int32
+from jaxtyping import Array, BFloat16, Float, Int8, Int16, Int32
 
 from .._cast.noise import Stream, random_bits
 from .._cast.rounding import marked_like, to_float32, unmarked
 from .._report.errors import warn_precision
-from .blocks import Shape, block_max, spread
+from .blocks import Shape, block_maxima, spread
 
 
 class Quantized(TypedDict):
@@ -31,12 +32,10 @@ class Quantized(TypedDict):
     block_scales: Int16[Array, "*blocks"]
 
 
-_MAGNITUDE, _INFINITY, _QUIET_NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _LARGEST = 0x7F700000  # on the grid, so that rounding up cannot reach infinity
 _COARSE, _FINE = 22, 19  # the bits that each grid drops; a sign costs the fine one another
 _FINE_RANGE = 14 << 23
-_KNEE, _INFINITE = 29, 254  # unsigned codes. With a sign, these are halved
-_NAN, _SIGN = 255, 128
 
 
 def is_quantized(node: object) -> bool:
@@ -48,24 +47,24 @@ def quantize(x: Float[Array, "*shape"], stream: Stream | None, blocks: Shape) ->
     """Rounds stochastically, or to the nearest code without a stream."""
     value = _not_differentiable(to_float32(unmarked(x)))
     bits = lax.bitcast_convert_type(value, jnp.int32)
+    if stream is None:  # as in `init`. XLA would encode a constant while compiling, slowly
+        bits += lax.optimization_barrier(jnp.zeros((), jnp.int32))
     magnitude = bits & _MAGNITUDE
-    size = jnp.minimum(magnitude, _LARGEST)
-    negative = (bits < 0) & (magnitude > 0)
 
-    place = jnp.where(magnitude < _INFINITY, (size + (1 << _COARSE) - 1) >> _COARSE, 0)
-    scales = 2 * block_max(place, blocks) + block_max(negative.astype(jnp.int32), blocks)
-    scale = spread(scales, value)
-    signed, above_knee = scale & 1, size - _knee(scale)
+    # Adding to the exponent turns infinity and NaN negative, so they set no block's top.
+    top, sign = block_maxima([magnitude + (1 << 23), bits.astype(jnp.uint32)], blocks)
+    top = jnp.clip(top - (1 << 23), 0, _LARGEST)
+    scales = 2 * ((top + (1 << _COARSE) - 1) >> _COARSE) + (sign > np.uint32(1 << 31))
+    grid = _Grid.of(spread(scales, value))
 
-    shift = jnp.where(above_knee >= 0, _FINE + signed, _COARSE)
+    above_knee = jnp.minimum(magnitude, _LARGEST) - grid.knee
+    shift = jnp.where(above_knee >= 0, grid.fine, _COARSE)
     noise = 1 << 15 if stream is None else random_bits(value, stream).astype(jnp.int32)
-    level = (above_knee + (noise << (shift - 16))) >> shift
-    infinite = _INFINITE >> signed
+    code = ((above_knee + (noise << (shift - 16))) >> shift) + grid.knee_code
     # Without a sign nothing above zero may round to zero: it could be a divisor.
-    code = jnp.clip(level + (_KNEE >> signed), 1 - signed, infinite - 1)
-    code = jnp.where(magnitude == 0, 0, jnp.where(magnitude == _INFINITY, infinite, code))
-    code = jnp.where(negative & (code > 0), code | _SIGN, code)
-    code = jnp.where(magnitude > _INFINITY, _NAN - signed * (_NAN - _SIGN), code)
+    code = jnp.clip(code, 1 - grid.signed, grid.infinite - 1)
+    code = jnp.where(magnitude >= _INFINITY, grid.infinite + (magnitude > _INFINITY), code)
+    code = jnp.where(magnitude == 0, 0, code | ((bits >> 31) & (grid.signed << 7)))
     return Quantized(
         int8_codes=marked_like(code.astype(jnp.int8), x),
         block_scales=marked_like(scales.astype(jnp.int16), x),
@@ -73,22 +72,34 @@ def quantize(x: Float[Array, "*shape"], stream: Stream | None, blocks: Shape) ->
 
 
 @jax.jit
-def dequantize(stored: Quantized) -> Float32[Array, "*shape"]:
+def dequantize(stored: Quantized) -> BFloat16[Array, "*shape"]:
+    """bfloat16 holds every value of the grid exactly."""
     codes = unmarked(stored["int8_codes"])
-    scale = spread(unmarked(stored["block_scales"]).astype(jnp.int32), codes)
-    signed, byte = scale & 1, codes.astype(jnp.int32) & 255
-    code = byte & (255 >> signed)
-    level = code - (_KNEE >> signed)
-    bits = _knee(scale) + (level << jnp.where(level >= 0, _FINE + signed, _COARSE))
-    bits = jnp.where(code == 0, 0, jnp.where(code == _INFINITE >> signed, _INFINITY, bits))
-    bits = jnp.where(byte == _NAN - signed * (_NAN - _SIGN), _QUIET_NAN, bits)
-    value = lax.bitcast_convert_type(bits | ((byte - code) << 24), jnp.float32)
+    grid = _Grid.of(spread(unmarked(stored["block_scales"]).astype(jnp.int32), codes))
+    byte = codes.astype(jnp.int32) & 255
+    code = byte & (grid.infinite + 1)
+    level = code - grid.knee_code
+    bits = grid.knee + (level << jnp.where(level >= 0, grid.fine, _COARSE))
+    bits = jnp.where(code >= grid.infinite, _INFINITY + ((code & 1) << 22), bits)
+    half = (jnp.where(code == 0, 0, bits) >> 16) | ((byte - code) << 8)
+    value = lax.bitcast_convert_type(half.astype(jnp.uint16), jnp.bfloat16)
     return marked_like(value, stored["int8_codes"])
 
 
-def _knee(scale: Int32[Array, "*shape"]) -> Int32[Array, "*shape"]:
-    """The bits of the value at which the fine grid begins."""
-    return ((scale >> 1) << _COARSE) - _FINE_RANGE
+class _Grid(NamedTuple):
+    """What a block's scale means, for each of its elements."""
+
+    signed: Int32[Array, "*shape"]
+    fine: Int32[Array, "*shape"]  # the bits that are dropped above the knee
+    knee: Int32[Array, "*shape"]  # as a float32's bits
+    knee_code: Int32[Array, "*shape"]
+    infinite: Int32[Array, "*shape"]  # the code of infinity
+
+    @classmethod
+    def of(cls, scale: Int32[Array, "*shape"]) -> "_Grid":
+        signed = scale & 1
+        knee = ((scale >> 1) << _COARSE) - _FINE_RANGE
+        return cls(signed, _FINE + signed, knee, 29 - 16 * signed, 254 - 128 * signed)
 
 
 @jax.custom_jvp

@@ -28,7 +28,8 @@ class Codec(abc.ABC):
     def encode(self, x: Leaf, stream: Stream | None) -> Stored: ...
 
     @abc.abstractmethod
-    def decode(self, stored: Stored) -> Leaf: ...
+    def decode(self, stored: Stored) -> Leaf:
+        """The exact value, in float32."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Int8(Codec):
         return quantize(x, stream, self.blocks)
 
     def decode(self, stored: Stored) -> Leaf:
-        return dequantize(stored)
+        # On the CPU, `scheduling` may have done the first half.
+        return (dequantize(stored) if is_quantized(stored) else stored).astype(FLOAT32)
 
 
 def codec_of(stored: Stored) -> Codec | None:

@@ -3,8 +3,8 @@
 Both the updates and the new state read the old state. To write a donated buffer in place,
 XLA first copies it, and on the CPU it schedules every such copy at the start: as much
 temporary memory as the state itself, and over twice the time. Here each parameter's leaves
-pass through a `cond` that waits for the one before, so the copies take turns in one buffer
-that stays in the cache. No value changes, and no device waits for another.
+are decoded in a `cond` that waits for the one before, so they take turns in one buffer that
+stays in the cache. No value changes, and no device waits for another.
 """
 
 import collections
@@ -16,46 +16,57 @@ from jax import export
 from jaxtyping import Array, Float, PyTree
 
 from .._compat import any_staged
-from .plan import Plan
+from .._core.trees import by_ending, by_path
+from .int8 import dequantize, is_quantized
+from .plan import Stored, is_stored_apart
 
 _SMALLEST = 1 << 16  # elements; below this a copy is cheaper than a `cond`
 
+Turn = Float[Array, ""]
 
-def one_parameter_at_a_time(plan: Plan, state: PyTree, grads: PyTree) -> PyTree:
-    if not plan.codecs or not any_staged(jax.tree.leaves((state, grads))):
-        return state
-    leaves, treedef = plan.treedef.flatten_up_to(state), plan.treedef
-    groups = _by_parameter({i: jax.tree.leaves(leaves[i])[-1].shape for i in plan.codecs}, grads)
-    if len(groups) < 2 or jax.default_backend() != "cpu":
-        return state
+
+def one_parameter_at_a_time(narrow: PyTree, grads: PyTree) -> PyTree:
+    """`narrow` with the same values. Its large int8 leaves come back in bfloat16."""
+    if not any_staged(jax.tree.leaves((narrow, grads))) or jax.default_backend() != "cpu":
+        return narrow
+    items, treedef = jax.tree.flatten_with_path(narrow, is_leaf=is_stored_apart)
+    leaves, owners = [leaf for _, leaf in items], {keys: keys for keys in by_path(grads)}
+    groups = collections.defaultdict(list)
+    for position, (keys, leaf) in enumerate(items):
+        if _is_large_and_narrow(leaf) and (owner := by_ending(keys, owners)) is not None:
+            groups[owner].append(position)
+    if len(groups) < 2:
+        return narrow
     turn = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))  # 1, unknown to XLA
-    for positions in groups:
-        copies, turn = jax.lax.cond(turn > 0, _take, _never, [leaves[i] for i in positions], turn)
-        turn = turn / jnp.sqrt(turn)  # too costly to fuse, so it spaces the turns out
+    for positions in groups.values():
+        copies, turn = _in_turn([leaves[position] for position in positions], turn)
         for position, copy in zip(positions, copies, strict=True):
             leaves[position] = copy
     return treedef.unflatten(leaves)
 
 
-def _take(leaves: list[Array], turn: Float[Array, ""]) -> tuple[list[Array], Array]:
-    return leaves, turn / turn
+@jax.jit
+def _in_turn(leaves: list[Stored], turn: Turn) -> tuple[list[Array], Turn]:
+    copies, turn = jax.lax.cond(turn > 0, _take, _never, leaves, turn)
+    # XLA can fuse neither step, so they hold the next turn back until this one's work is done.
+    turn = turn / jnp.sqrt(turn)
+    return copies, jax.lax.cond(turn > 0, lambda turn: turn / turn, jnp.negative, turn)
 
 
-def _never(leaves: list[Array], turn: Float[Array, ""]) -> tuple[list[Array], Array]:
-    return jax.tree.map(
-        jnp.negative, leaves
-    ), turn  # unlike `_take`, or the `cond` would be removed
+def _take(leaves: list[Stored], turn: Turn) -> tuple[list[Array], Turn]:
+    return [dequantize(leaf) if is_quantized(leaf) else leaf for leaf in leaves], turn / turn
 
 
-def _by_parameter(shapes, grads: PyTree) -> list[list[int]]:
-    """State repeats the parameters' tree, so leaves of one shape recur in one order."""
-    sharing = collections.Counter(getattr(grad, "shape", ()) for grad in jax.tree.leaves(grads))
-    seen = collections.Counter()
-    groups = collections.defaultdict(list)
-    for position, shape in shapes.items():
-        if sharing[shape]:
-            size = math.prod(shape)
-            if not export.is_symbolic_dim(size) and size >= _SMALLEST:
-                groups[shape, seen[shape] % sharing[shape]].append(position)
-            seen[shape] += 1
-    return list(groups.values())
+def _never(leaves: list[Stored], turn: Turn) -> tuple[list[Array], Turn]:
+    """Unlike `_take`, or the `cond` would be removed."""
+    codes = (x["int8_codes"].astype(jnp.bfloat16) if is_quantized(x) else x for x in leaves)
+    return [-x for x in codes], turn
+
+
+def _is_large_and_narrow(leaf: Stored) -> bool:
+    if is_quantized(leaf):
+        leaf = leaf["int8_codes"]
+    if not isinstance(leaf, jax.Array) or leaf.dtype.itemsize > 2 or leaf.dtype == bool:
+        return False
+    size = math.prod(leaf.shape)
+    return not export.is_symbolic_dim(size) and size >= _SMALLEST

@@ -49,8 +49,8 @@ def update_state(
     frozen = Frozen(grads, params, stored)
     plan = Plan.of(stored) if options.wrapper or options.narrow_dtype is not None else AS_IT_IS
 
-    inner = plan.decode(one_parameter_at_a_time(plan, stored, frozen.grads))
-    weights = with_residuals(frozen.params, residuals)
+    narrow, params, residuals = _in_turns(plan, stored, frozen, residuals)
+    inner, weights = plan.decode(narrow), with_residuals(params, residuals)
 
     given = Call(tx, frozen.grads, inner, weights, args, extra, frozen)
     call = given.promoted(options.compute_dtype)
@@ -64,7 +64,7 @@ def update_state(
     updates, inner = _enforce_types(result, given, used, plan, options)
 
     if options.protects_weights:
-        updates, residuals = round_onto_weights(updates, frozen.params, residuals, noise)
+        updates, residuals = round_onto_weights(updates, params, residuals, noise)
 
     stored = plan.encode(inner, noise if options.rounding == "stochastic" else None)
     return frozen.complete(updates), in_memory_spaces(
@@ -82,6 +82,15 @@ def _wrap(stored: PyTree, noise: PyTree, residuals: PyTree, options: Options) ->
         return stored
     fields = stored, next_noise(noise), residuals
     return options.wrapper._make(fields[: len(options.wrapper._fields)])
+
+
+def _in_turns(plan: Plan, stored: PyTree, frozen: Frozen, residuals: PyTree) -> PyTree:
+    """The state, weights and residuals, with those that are read twice and overwritten in turns."""
+    if residuals is not None:
+        return one_parameter_at_a_time((stored, frozen.params, residuals), frozen.grads)
+    if plan.codecs:
+        stored = one_parameter_at_a_time(stored, frozen.grads)
+    return stored, frozen.params, None
 
 
 def _inner_update(call: Call, options: Options) -> tuple[Result, Call]:

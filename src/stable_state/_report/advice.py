@@ -102,8 +102,7 @@ def _repair(drift: Drift) -> str:
     if not holds(before.dtype, after.dtype):
         options = ", state_dtype=jnp.float32" if is_half(before.dtype) else ""
         return (
-            f'start it wide with a loop\'s on_drift="widen" or {_SETTLE},\n'
-            "or cast it back with .astype;\n"
+            f'start it wide with a loop\'s on_drift="widen" or {_SETTLE}, or cast it back;\n'
             f"for optimizer state, use stable_state.stabilize(tx{options})"
         )
     return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"
