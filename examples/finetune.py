@@ -1,6 +1,6 @@
 """Fine-tunes DistilGPT2 on Python's own source, in float32 and with bfloat16 weights.
 
-    python examples/finetune.py [--steps 200] [--plot finetune.png] [--only NAME ...]
+    python examples/finetune.py [--steps 160] [--plot finetune.png] [--only NAME ...]
 
 Every run takes the same batches, with clipping, a schedule and donation. The model (350 MB)
 is downloaded on first use.
@@ -42,7 +42,8 @@ class Run(typing.NamedTuple):
 def windows():
     """Shuffled runs of tokens: those to train on, and those held out."""
     source = "".join(map(inspect.getsource, (argparse, inspect, typing)))
-    tokens = np.array(gpt2.tokenizer().encode(source.replace("    ", "\t")).ids, np.int32)
+    text = " ".join(source.split())  # or most tokens would be indentation
+    tokens = np.array(gpt2.tokenizer().encode(text).ids, np.int32)
     rows = tokens[: len(tokens) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
     rows = np.random.default_rng(0).permutation(rows)
     return rows[HELD_OUT:], rows[:HELD_OUT]
@@ -98,7 +99,7 @@ def plot(runs, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=160)
     parser.add_argument("--plot", default="finetune.png")
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments = parser.parse_args()

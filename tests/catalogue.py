@@ -48,9 +48,13 @@ OPTIMIZERS = {
 } | {
     "apply_every": _then(optax.apply_every(2)),
     "apply_if_finite": _around(optax.apply_if_finite, 5),
+    "centered_rmsprop": lambda rate: optax.rmsprop(rate, centered=True),
     "cocob": lambda _: contrib.cocob(),
     "conditionally_mask": _around(optax.conditionally_mask, lambda n: n != 1),
     "conditionally_transform": _around(optax.conditionally_transform, lambda n: n != 1),
+    "distance_over_gradients": lambda _: optax.scale_by_distance_over_gradients(
+        1e-3, global_scale=-1.0
+    ),
     "ema": _then(optax.ema(0.5)),
     "flatten": _around(optax.flatten),
     "inject_hyperparams": optax.inject_hyperparams(optax.adam),
@@ -58,7 +62,9 @@ OPTIMIZERS = {
     "lbfgs_backtracking": lambda _: optax.lbfgs(
         linesearch=optax.scale_by_backtracking_linesearch(8, store_grad=True)
     ),
-    "masked": _around(optax.masked, {"kernel": True, "bias": False}),
+    "masked": lambda rate: optax.chain(
+        optax.masked(optax.scale_by_adam(), {"kernel": True, "bias": False}), optax.scale(-rate)
+    ),
     "mechanize": _around(contrib.mechanize),
     "momentum": lambda rate: optax.sgd(rate, momentum=0.9),
     "multi_steps": _around(optax.MultiSteps, 2),
@@ -74,6 +80,9 @@ def parameters(dtype):
     return {"kernel": kernel.astype(dtype), "bias": jnp.array([0.25, -0.5]).astype(dtype)}
 
 
+def keywords_of(name):
+    return next((k for prefix, k in _KEYWORDS.items() if name.startswith(prefix)), ())
+
+
 def step_of(name, tx, loss, grad_dtype):
-    keywords = next((k for prefix, k in _KEYWORDS.items() if name.startswith(prefix)), ())
-    return training_step(tx, loss, grad_dtype, keywords)
+    return training_step(tx, loss, grad_dtype, keywords_of(name))

@@ -1,21 +1,33 @@
 """Helpers that do not rely on the code under test."""
 
 import contextlib
+import re
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 f16, bf16, f32, f64 = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
 i8, i32 = jnp.int8, jnp.int32
 
 STOCHASTIC = {"state_dtype": bf16, "rounding": "stochastic", "key": 0}
+INT8 = {"state_dtype": i8}
+# Every setting that protects half-precision weights.
+PROTECTED = {
+    f"{jnp.dtype(dtype).name}-{weights}": {"state_dtype": dtype, "weights": weights}
+    for dtype in (f32, bf16, i8)
+    for weights in ("stochastic", "compensated")
+}
 LINE_SEARCH = ("value", "grad", "value_fn")
 
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 narrow_state = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+recent_jax = pytest.mark.skipif(jax.__version_info__ < (0, 9), reason="older JAX has no such type")
+protected = pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 _compilations = []
@@ -30,6 +42,13 @@ def compilations():
     seen, start = [], len(_compilations)
     yield seen
     seen.extend(_compilations[start:])
+
+
+@contextlib.contextmanager
+def recorded_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
 
 
 def run_counting(step, carry, steps=3):
@@ -92,6 +111,57 @@ def training_step(tx, loss, grad_dtype=None, keywords=()):
 
 def iterate(step, carry, steps):
     return jax.lax.fori_loop(0, steps, lambda _, c: step(c), carry)
+
+
+def fixed_step(tx, grads):
+    def step(carry):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return step
+
+
+def through(tx, w, grads):
+    """The last state and every update, with the weights held still."""
+    return jax.lax.scan(lambda s, g: tx.update(g, s, w)[::-1], tx.init(w), grads)
+
+
+def mean(x):
+    return float(np.asarray(x, np.float64).mean())
+
+
+def nbytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def mesh_of(kind=AxisType.Auto, shape=(4,), names=("d",)):
+    return Mesh(np.array(jax.devices()).reshape(shape), names, axis_types=(kind,) * len(names))
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def using(mesh):
+    return jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else jax.sharding.use_mesh(mesh)
+
+
+def per_device(function, *args):
+    rows = PartitionSpec("d")
+    return jax.jit(jax.shard_map(function, mesh=mesh_of(), in_specs=rows, out_specs=rows))(*args)
+
+
+def on_host(tree):
+    return jax.tree.map(
+        lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), tree
+    )
+
+
+def collectives(jitted, *args):
+    """The kind and result type of each collective in the compiled program."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    text = jitted.lower(*args).compile().as_text()
+    return [(kind, result) for result, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", text)]
 
 
 def distance_to_two(params):

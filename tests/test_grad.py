@@ -1,3 +1,5 @@
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -66,6 +68,41 @@ def test_lifting_an_all_integer_loss():
 def test_lifting_warns_if_it_rounds(wrap):
     with pytest.warns(ss.PrecisionWarning, match=r"args\[0\]"):
         wrap(ss.grad(lambda n: n * bf16(2), integers="lift"))(i32(257))
+
+
+def test_jaxs_own_keywords():
+    assert_close(ss.grad(lambda z: z * z, holomorphic=True)(1j), 2j)
+    loss, params = lambda p: p["w"] * p["n"], {"w": f32(2), "n": i32(3)}
+    assert not ss.diff(
+        ss.grad(loss, allow_int=True)(params), jax.grad(loss, allow_int=True)(params)
+    )
+    with pytest.raises(NotImplementedError, match="reduce_axes"):
+        ss.grad(loss, reduce_axes=("d",))
+    assert set(inspect.signature(jax.grad).parameters) - {"with_logs"} <= set(
+        inspect.signature(ss.grad).parameters
+    )
+    if "with_logs" in inspect.signature(jax.grad).parameters:
+        assert ss.grad(jnp.sin, with_logs=True)(0.0) == jax.grad(jnp.sin, with_logs=True)(0.0)
+
+
+@eager_and_jit
+def test_aux_leaks_no_tracer(wrap):
+    with jax.checking_leaks():
+        assert wrap(ss.grad(lambda x: (x * x, {"x": x + 1}), has_aux=True))(3.0) == (6, {"x": 4})
+
+
+def test_the_settings_of_equinoxs_layers_have_no_gradient():
+    layer, x = eqx.nn.MultiheadAttention(2, 4, key=jax.random.key(0)), jnp.eye(3, 4)
+    loss = lambda m: m[1](m[0](x, x, x)).sum()
+    model = layer, eqx.nn.PReLU()  # its slope is weakly typed, and a parameter
+    assert_same_bits(ss.grad(loss, integers="lift")(model), eqx.filter_grad(loss)(model))
+
+
+def test_a_python_float_in_the_users_module_has_one_and_warns_once():
+    gradient = ss.grad(lambda box: box.content**2)
+    with pytest.warns(ss.DriftWarning, match=r"args\[0\]\.content.*static=True") as caught:
+        assert [gradient(Box(3.0, "")).content for _ in range(2)] == [6, 6]
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax.core import AbstractValue, ShapedArray
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -17,6 +18,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 Axes = frozenset[Hashable]
+PyTreeDef: TypeAlias = jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
 
 def _newest(*names: str) -> Any:
@@ -33,7 +35,7 @@ reshard = _newest("jax.sharding.reshard", "jax.experimental.shard.reshard")
 _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
-_Space = getattr(getattr(jax, "memory", None), "Space", None)
+_Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
 _make_user_context = _newest("jax.make_user_context")
 
 # Types
@@ -116,7 +118,7 @@ def explicit_layout(aval: ShapedArray) -> Hashable:
 
 def axis_order(x: Any) -> tuple[int, ...] | None:
     """The order in which the axes of a concrete or abstract array lie in memory, if it has one."""
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+    if not isinstance(x.dtype, np.dtype):
         return None
     held = x.format
     layout = getattr(held, "layout", None) or getattr(held, "device_local_layout", None)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, bf16, eager_and_jit, f16, f32, i8, i32, operations, types
+from support import assert_close, bf16, f16, f32, i8, i32, operations, types
 
 import stable_state as ss
 
@@ -146,34 +146,6 @@ def test_an_error_about_100_000_leaves_is_short(after):
     with pytest.raises(ss.DriftError, match="99,980 more") as caught:
         ss.cast_like([after] * 100_000, [i32(0)] * 100_000)
     assert len(str(caught.value)) < 3000
-
-
-@eager_and_jit
-@pytest.mark.parametrize(
-    ("safe", "unsafe", "source", "target", "message"),
-    [
-        ([6e4, np.inf, np.nan], 7e4, f32, f16, "inf or NaN"),
-        ([448.0], 1e4, f32, jnp.float8_e4m3fn, "inf or NaN"),
-        ([60_000], 70_000, i32, f16, "inf or NaN"),
-        ([127, -128], 128, i32, i8, "wrapped"),
-        ([5], -1, i32, jnp.uint32, "wrapped"),
-        ([2**31 - 1], 2**31, jnp.uint32, i32, "wrapped"),
-    ],
-)
-def test_check_values(wrap, safe, unsafe, source, target, message):
-    def cast(x):
-        return ss.cast_like({"x": x}, {"x": jnp.zeros(x.shape, target)}, check_values=True)["x"]
-
-    assert_close(wrap(cast)(jnp.array(safe, source)), safe, rtol=1e-3)
-    with pytest.raises(Exception, match=rf"tree\['x'\].*{message}"):
-        jax.block_until_ready(wrap(cast)(jnp.array([unsafe], source)))
-
-
-@pytest.mark.parametrize(("value", "dtype"), [(np.array([2**40]), i32), (np.array([1e300]), f32)])
-@pytest.mark.filterwarnings("ignore:overflow")
-def test_check_values_sees_numpys_64_bits(value, dtype):
-    with pytest.raises(Exception, match=f"casting {value.dtype}"):
-        ss.cast_like(value, jnp.zeros(1, dtype), check_values=True)
 
 
 RANKS = {"bool": 0, "int8": 1, "uint8": 1, "int32": 1, "bfloat16": 2, "float32": 2, "complex64": 3}

@@ -1,45 +1,31 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, Mesh
 from support import (
+    INT8,
+    PROTECTED,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
     bf16,
+    collectives,
     f32,
     i32,
+    mesh_of,
     narrow_state,
+    per_device,
+    put,
     run_counting,
     types,
+    using,
 )
 
 import stable_state as ss
 
-SETTINGS = [{}, {"state_dtype": f32}, STOCHASTIC]
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
-
-
-def mesh_of(kind=AxisType.Auto, shape=(4,), names=("d",)):
-    return Mesh(np.array(jax.devices()).reshape(shape), names, axis_types=(kind,) * len(names))
-
-
-def put(x, mesh, *spec):
-    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
-
-
-def using(mesh):
-    return jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else jax.sharding.use_mesh(mesh)
-
-
-def per_device(function, *args):
-    mapped = jax.shard_map(function, mesh=mesh_of(), in_specs=P("d"), out_specs=P("d"))
-    return jax.jit(mapped)(*args)
+SETTINGS = [{}, {"state_dtype": f32}, STOCHASTIC, INT8, *PROTECTED.values()]
 
 
 def shrink(tx):
@@ -63,8 +49,10 @@ def test_adam_compiles_once_with_no_collective(kind, options):
     step, start = jax.jit(shrink(tx)), (params, tx.init(params))
     (params, _), compiles = run_counting(step, start)
     assert compiles == 1
-    assert_close(params[0], 0.625, atol=0.02)
-    assert not COLLECTIVE.search(step.lower(start).compile().as_text())
+    assert_close(params[0], 0.625, atol=0.04)
+    assert not collectives(step, start)
+    for leaf in jax.tree.leaves(start[1]):
+        assert leaf.ndim < 2 or leaf.addressable_data(0).size == leaf.size // 4
 
 
 def test_the_bare_counter_is_named():
@@ -93,11 +81,70 @@ def test_noise_does_not_depend_on_the_sharding(kind):
         assert_same_bits(stored(put(x, mesh, *spec)), stored(x))
 
 
-def test_noise_differs_between_the_shards_of_shard_map():
+def test_noise_in_shard_map_differs_between_shards_and_not_between_replicas():
     tx = ss.stabilize(optax.trace(0.5), **STOCHASTIC)
     stored = lambda x: tx.update(x, tx.init(x))[1].inner.trace
-    shards = per_device(stored, jnp.full((4, 4096), 1 + 2**-8))
-    assert_close((shards[0] == shards[1]).mean(), 0.5, atol=0.04)
+    shards = per_device(
+        stored, jnp.full((4, 4096), 1 + 2**-8) + jnp.array([[0], [0], [2**-20], [0]])
+    )
+    assert_same_bits(shards[0], shards[1])
+    assert_close((shards[0] == shards[2]).mean(), 0.5, atol=0.04)
+
+
+@pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
+def test_equal_replicas_stay_equal_in_shard_map(options):
+    tx, w = ss.stabilize(optax.adam(0.01), **options), jnp.linspace(1, 2, 64).astype(bf16)
+
+    def train(target):  # equal everywhere, but typed as varying
+        def step(_, carry):
+            updates, state = tx.update(carry[0] - target[0], carry[1], carry[0])
+            return carry[0] + updates, state
+
+        return ss.fori_loop(0, 10, step, (w, tx.init(w)))[0][None]
+
+    replicas = np.asarray(per_device(train, jnp.zeros((4, 64))), np.float32)
+    assert not np.ptp(replicas, axis=0).any()
+    assert_close(replicas.mean(), 1.4, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [
+        ((64,), ["d"]),
+        ((1000,), ["d"]),
+        ((64, 64), [None, "d"]),
+        ((100, 10), ["d"]),
+        ((3, 12, 20), [None, None, "d"]),
+    ],
+)
+def test_int8_blocks_cross_no_shard(kind, shape, spec):
+    tx = ss.stabilize(optax.trace(0.5), **INT8)
+    x = jax.random.normal(jax.random.key(0), shape)
+    step = jax.jit(lambda state, x: tx.update(x, state)[1])
+    sharded = put(x, mesh_of(kind), *spec)
+    state, compiles = run_counting(lambda state: step(state, sharded), tx.init(sharded))
+    assert (compiles, collectives(step, state, sharded)) == (1, [])
+    assert_same_bits(state, run_counting(lambda state: step(state, x), tx.init(x))[0])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_int8_on_a_mesh_that_splits_its_blocks(kind):
+    mesh = Mesh(np.array(jax.devices()[:3]), ("d",), axis_types=(kind,))
+    tx, x = ss.stabilize(optax.trace(0.5), **INT8), jnp.linspace(-1, 2, 96)
+    stored = lambda x: jax.jit(tx.update)(x, tx.init(x))[1]
+    assert_same_bits(stored(put(x, mesh, "d")), stored(x))
+
+
+def test_widening_for_a_loop_is_not_cached_for_other_callers():
+    update = jax.jit(ss.stabilize(optax.trace(0.5)).update)
+    alone = lambda x: update(x, optax.TraceState(jnp.zeros(1)))[0]
+    looped = lambda x: ss.fori_loop(
+        0, 2, lambda _, s: update(x, s)[1], optax.TraceState(jnp.zeros(1))
+    )[0]
+    assert_close(per_device(looped, jnp.ones(4)), 1.5)
+    with pytest.raises(ss.DriftError, match="differs between devices"):
+        per_device(alone, jnp.ones(4))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -67,6 +67,14 @@ def test_reproducible_from_any_form_of_key():
     for key in jax.random.key(7), jax.random.PRNGKey(7), np.int64(7):
         assert_same_bits(rounded(x, key), rounded(x, 7))
     assert_same_bits(jax.jit(lambda: rounded(x, 7))(), rounded(x, 7))
+    assert_same_bits(rounded(x, None), rounded(x, 0))
+    rbg = jax.random.key(7, impl="rbg")
+    assert_same_bits(rounded(x, jax.random.key_data(rbg)), rounded(x, rbg))
+
+
+def test_an_axis_of_2_to_the_32_elements():
+    huge = jax.ShapeDtypeStruct((2, 1 << 32), f32)
+    assert jax.eval_shape(rounded, huge).dtype == bf16
 
 
 def test_gradients_pass_straight_through():
@@ -85,6 +93,12 @@ def test_the_saved_format():
     assert state.trace is state.inner.trace
 
 
+@pytest.mark.parametrize("options", [STOCHASTIC, {"weights": "stochastic"}])
+def test_count_is_the_inner_states(options):
+    state = ss.stabilize(optax.scale_by_adam(), **options).init(jnp.ones(2))
+    assert state.count is state.inner.count
+
+
 def test_a_bare_state_is_told_how_to_continue():
-    with pytest.raises(ss.DriftError, match="_replace"):
+    with pytest.raises(ss.DriftError, match="convert_state"):
         ss.stabilize(remember, **STOCHASTIC).update(jnp.ones(2), jnp.ones(2))

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import assert_close, bf16, compilations, f32, i8, i32
+from support import assert_close, bf16, compilations, f32, i8, i32, narrow_state
 
 import stable_state as ss
 
 
 def test_a_whole_mlp_trains_in_the_carry():
     model = eqx.nn.MLP("scalar", "scalar", 8, 1, jnp.tanh, key=jax.random.key(0), dtype=bf16)
-    tx, x = ss.stabilize(optax.adam(0.03), state_dtype=f32), jnp.linspace(-1, 1, 16)
+    tx, x = ss.stabilize(optax.adam(0.03), weights="stochastic"), jnp.linspace(-1, 1, 16)
 
     def body(carry, _):
         model, state = carry
@@ -36,6 +36,7 @@ def checkpointed_while(step, init):
     return eqxi.while_loop(lambda c: c[0] < 3, step, init, max_steps=8, kind="checkpointed")
 
 
+@narrow_state
 @pytest.mark.parametrize("loop", [checkpointed_scan, checkpointed_while])
 def test_checkpointed_loops_through_stabilize_step(loop):
     def cube(x, wrap):

@@ -1,7 +1,7 @@
 import collections
-import contextlib
 import dataclasses
 import gc
+import operator
 import warnings
 import weakref
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loops import as_fori, as_scan, as_while, every_loop, with_and_without_jit
 from support import (
     assert_close,
     assert_same_bits,
@@ -28,33 +29,13 @@ from support import (
 import stable_state as ss
 
 
-# Each turns `step(carry) -> carry` into a function that runs it three times.
-def as_scan(module, step, **options):
-    body = lambda carry, _: (step(carry), None)
-    return lambda init: module.scan(body, init, length=3, **options)[0]
-
-
-def as_while(module, step, **options):
-    cond, body = lambda c: c[0] < 3, lambda c: (c[0] + 1, step(c[1]))
-    return lambda init: module.while_loop(cond, body, (i32(0), init), **options)[1]
-
-
-def as_fori(module, step, **options):
-    body = lambda _, carry: step(carry)
-    return lambda init: module.fori_loop(0, 3, body, init, **options)
-
-
-every_loop = pytest.mark.parametrize("loop", [as_scan, as_while, as_fori])
-with_and_without_jit = pytest.mark.parametrize(
-    "mode", [contextlib.nullcontext, jax.disable_jit], ids=["compiled", "disable_jit"]
-)
-
-
 def chain(carry):
     a, b, c, d = carry
     return a + b, b + c, c + d, d + f16(0.5)
 
 
+@narrow_state
+@pytest.mark.filterwarnings("ignore:.*broadcast over")
 @every_loop
 @with_and_without_jit
 @pytest.mark.parametrize(
@@ -157,12 +138,17 @@ def test_the_cache_tells_non_array_leaves_apart(loop):
     assert run((config, f32(1)))[1] == 27
 
 
-@every_loop
-@pytest.mark.parametrize("transform", ["jit", "vmap", "jvp", "grad", "checkpoint", "nested"])
+@narrow_state
+@pytest.mark.parametrize(
+    ("loop", "transform"),
+    [
+        (loop, transform)
+        for loop in (as_scan, as_while, as_fori)
+        for transform in ("jit", "vmap", "jvp", "grad", "checkpoint", "nested")
+        if loop is not as_while or transform not in ("grad", "checkpoint")  # no reverse mode in lax
+    ],
+)
 def test_transformations(loop, transform):
-    if loop is as_while and transform in ("grad", "checkpoint"):
-        loop = as_scan  # `lax.while_loop` has no reverse mode
-
     def cube(x):
         step = lambda c: (c[0] * x, c[1] + i32(1), c[2])
         return loop(ss, step)((1, i8(0), jnp.tanh))[0]
@@ -179,9 +165,10 @@ def test_transformations(loop, transform):
     assert_close(got, want)
 
 
+@narrow_state
 def test_arguments_reach_lax():
     body = lambda c, x: (2 * c + x, c)
-    arguments = (0, jnp.arange(4.0), 4, True, 2)
+    arguments = (0, jnp.arange(4.0), 4, True, 2, True)
     assert_same_bits(ss.scan(body, *arguments), jax.lax.scan(body, *arguments))
     assert_same_bits(ss.scan(body, 0, jnp.zeros(0)), jax.lax.scan(body, 0, jnp.zeros(0)))
     dynamic = jax.jit(lambda n: ss.fori_loop(1, n, lambda i, c: c + i, i8(0)))
@@ -253,7 +240,7 @@ def test_narrowing_warns_once_at_the_users_line(loop, mode):
         warnings.simplefilter("always")
         loop(ss, lambda c: {"sum": c["sum"] + f32(1)})({"sum": bf16(0)})
     (warning,) = caught
-    assert (warning.category, warning.filename) == (ss.PrecisionWarning, __file__)
+    assert (warning.category, warning.filename) == (ss.PrecisionWarning, loop.__code__.co_filename)
     assert "['sum'] (float32[] -> bfloat16[])" in str(warning.message)
     assert "settle" in str(warning.message)
 
@@ -264,6 +251,7 @@ def test_no_warning_about_a_pass_that_lax_discards(loop):
     assert_same_bits(loop(ss, step)((0.0, bf16(0))), (bf16(3), bf16(2)))
 
 
+@narrow_state
 def test_stabilize_step():
     step = ss.stabilize_step(lambda c, x, *, k: (c + k * x, "aux"), has_aux=True)
     carry, aux = step(i8(1), i32(2), k=3)
@@ -295,6 +283,8 @@ def test_stabilize_step_warns_once():
         (lambda: ss.fori_loop(0, 1, max, 0, on_drift="no"), ValueError, "on_drift"),
         (lambda: ss.stabilize_step(lambda c: (c, 1))({"w": 0}), TypeError, "pass has_aux=True"),
         (lambda: ss.stabilize_step(lambda c: (c, 1))((0, 1)), TypeError, "pass has_aux=True"),
+        (lambda: ss.scan(max, 0, length=1, check_values="no"), ValueError, "check_values"),
+        (lambda: ss.stabilize_step(abs, on_drift="widen"), ValueError, "settle"),
         (lambda: ss.stabilize_step(abs, has_aux=True)(f32(0)), TypeError, "has_aux=True.*pair"),
         (lambda: ss.stabilize_step(tuple, has_aux=True)((0, 1)), TypeError, "only its carry"),
     ],
@@ -306,41 +296,77 @@ def test_bad_input(call, error, message):
 
 VALUES = [0, 1.5, True, i8(1), i32(2), f16(0.5), bf16(1.5), f32(0.25)]
 TERMS = st.tuples(
-    st.sampled_from([jnp.add, jnp.maximum, lambda a, b: b]),
-    st.integers(0, 2),
-    st.integers(0, 2 + len(VALUES)),
+    st.sampled_from(["add", "max", "copy"]), st.integers(0, 2), st.integers(0, 2 + len(VALUES))
 )
-
-
-@narrow_state
-@settings(max_examples=120)
-@given(
+RANDOM_LOOPS = given(
     st.sampled_from([as_scan, as_while, as_fori]),
     st.tuples(*[st.sampled_from([0, 0.0, 1, 0.5, f32(1), i32(1), f16(1)])] * 3),
     st.tuples(TERMS, TERMS, TERMS),
 )
+
+
+def random_step(terms, values=VALUES, add=jnp.add, maximum=jnp.maximum):
+    def step(carry):
+        pool, functions = [*carry, *values], {"add": add, "max": maximum, "copy": lambda a, b: b}
+        # Most leaves build on themselves, as in real loops.
+        return tuple(
+            functions[f](pool[i if a else 0], pool[b]) for i, (f, a, b) in enumerate(terms)
+        )
+
+    return step
+
+
+def in_python(init, terms):
+    """In float64. Every value here is a small multiple of 1/4, which any float holds."""
+    step = random_step(terms, [float(x) for x in VALUES], operator.add, max)
+    return step(step(step([float(x) for x in init])))
+
+
+def drops_a_fraction(init, step):
+    """Whether the body ever gives a float to a leaf that began as a strong integer."""
+    carry = init
+    for _ in range(4):
+        carry = [jnp.add(old, new) for old, new in zip(carry, step(carry), strict=True)]
+    pairs = zip(init, carry, strict=True)
+    return any(
+        getattr(a, "dtype", None) == i32 and jnp.issubdtype(b.dtype, jnp.floating) for a, b in pairs
+    )
+
+
+@narrow_state
+@settings(max_examples=100)
+@RANDOM_LOOPS
 def test_random_bodies_against_lax(loop, init, terms):
-    traces = collections.Counter()
-
-    def runner(module):
-        def step(carry):
-            traces[module] += 1
-            pool = [*carry, *VALUES]
-            # Most leaves build on themselves, as in real loops.
-            return tuple(f(pool[i if a else 0], pool[b]) for i, (f, a, b) in enumerate(terms))
-
-        return loop(module, step)
-
+    traces, step = collections.Counter(), random_step(terms)
+    runner = lambda module: loop(module, lambda c: traces.update([module]) or step(c))
     try:
         want = runner(jax.lax)(init)
     except TypeError:
-        with contextlib.suppress(ss.DriftError):  # anything else is `lax`'s error leaking out
-            got = runner(ss)(init)
-            for before, after in zip(init, got, strict=True):
-                assert not isinstance(before, jax.Array) or before.dtype == after.dtype
+        if drops_a_fraction(init, step):
+            with pytest.raises(ss.DriftError, match="fraction"):
+                runner(ss)(init)
+            return
+        got = runner(ss)(init)
+        assert [float(x) for x in got] == list(in_python(init, terms))
+        for before, after in zip(init, got, strict=True):
+            assert not isinstance(before, jax.Array) or before.dtype == after.dtype
         return
     got = runner(ss)(init)
     assert_same_bits(got, want)
     assert traces[ss] <= traces[jax.lax]
     if types(got) == types(want) and not any(t.weak_type for t in map(jax.typeof, want)):
         assert operations(runner(ss), init) == operations(runner(jax.lax), init)
+
+
+@settings(max_examples=80)
+@RANDOM_LOOPS
+def test_random_bodies_widened_against_python(loop, init, terms):
+    got = loop(ss, random_step(terms), on_drift="widen")(init)
+    assert [float(x) for x in got] == list(in_python(init, terms))
+    try:
+        want = loop(jax.lax, random_step(terms))(init)
+    except TypeError:
+        return
+    assert [float(x) for x in got] == [float(x) for x in want]
+    strong = [isinstance(x, jax.Array) for x in init]
+    assert not all(strong) or types(got) == types(want)

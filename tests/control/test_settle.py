@@ -17,6 +17,8 @@ import stable_state as ss
         (2, lambda c: c + jnp.ones((2, 3)), jnp.full((2, 3), 2, f32)),
         (jnp.arange(3), lambda c: c.reshape(3, 1), jnp.arange(3).reshape(3, 1)),
         (None, lambda c: {"a": jnp.ones(2, i8)}, {"a": jnp.zeros(2, i8)}),
+        ({"a": {}}, lambda c: {"a": {"b": f16(1)}}, {"a": {"b": f16(0)}}),
+        (i8(3), lambda c: c.astype(jnp.uint8).astype(jnp.int16), jnp.int16(3)),
         ((None, 1), lambda c: (c[1], c[1] * f16(1)), (f16(0), f16(1))),
         ([0] * 30, lambda c: [*c[1:], c[-1] + f16(1)], [f16(0)] * 30),
     ],
@@ -55,6 +57,7 @@ def test_abstract_carry():
         (jnp.ones(1), lambda x: jnp.concatenate([x, x])),
         (jnp.ones(1), lambda x: x[None]),
         (None, lambda x: [x]),
+        ({}, lambda x: x | {str(len(x)): 0}),
         (f32(1), lambda x: x.astype(bf16)),
         (f32(1), lambda x: None),
         ("a", lambda x: x + "a"),
@@ -65,9 +68,24 @@ def test_a_carry_that_never_settles(start, grow):
         ss.settle(lambda c: {"x": grow(c["x"]), "ok": c["ok"]}, {"x": start, "ok": 1})
 
 
-def test_a_value_that_the_wider_type_cannot_hold():
-    with pytest.raises(Exception, match="inf or NaN"):
-        ss.settle(lambda c: c * f16(1), i32(100_000))
+@pytest.mark.parametrize("start", [i32(1001), 1001, 0.1, jnp.int16(1001), i32(100_000)])
+@pytest.mark.parametrize("operand", [bf16(1), f16(1)])
+def test_widening_changes_no_value(start, operand):
+    for settle in ss.settle, jax.jit(ss.settle, static_argnums=0):
+        assert settle(lambda c: c * operand, start).astype(f32) == f32(start)
+
+
+def test_an_integer_that_no_float_holds(monkeypatch):
+    settle = lambda n: ss.settle(lambda c: c * f32(1), n)
+    with pytest.raises(Exception, match="rounded an integer"):
+        jax.block_until_ready(jax.jit(settle)(i32(2**24 + 1)))
+    monkeypatch.setattr("equinox.branched_error_if", None)  # as if EQX_ON_ERROR were off
+    with pytest.raises(Exception, match="rounded an integer"):
+        settle(i32(2**24 + 1))
+
+
+def test_in_64_bit_mode_a_float_holds_it(x64):
+    assert ss.settle(lambda c: c * f32(1), i32(2**24 + 1)).item() == 2**24 + 1
 
 
 def test_forgotten_has_aux():

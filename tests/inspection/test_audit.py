@@ -36,6 +36,38 @@ def test_nearest_bf16_storage_stalls_whatever_the_parameters():
     assert found["f32"].stalls == ("state.nu",)
 
 
+def test_the_first_row_is_the_parameters_as_given():
+    params = {"slow": jnp.full(64, 0.05, bf16), "near zero": jnp.full(64, 1e-6, bf16)}
+    report = ss.audit(
+        ss.stabilize(optax.adamw(1e-5), state_dtype=bf16, rounding="stochastic"), params
+    )
+    first = report.rows[0]
+    assert (first.mix, first.stuck_weights, first.wrong_updates) == (
+        "as given",
+        ("params['slow']",),
+        (),
+    )
+    assert report.options == {
+        "state_dtype": bf16,
+        "rounding": "stochastic",
+        "weights": "stochastic",
+    }
+    assert report.bytes["as given"] == 128 * 6 + 16
+    assert (
+        report.bytes['stabilize(tx, state_dtype=jnp.float32, weights="compensated")']
+        == 128 * 12 + 16
+    )
+    assert "1,552" in str(report)
+
+
+def test_a_frozen_bf16_base_with_float32_adapters_needs_nothing():
+    labels = {"base": "freeze", "adapter": "train"}
+    tx = optax.multi_transform({"train": optax.adam(1e-5), "freeze": optax.set_to_zero()}, labels)
+    report = ss.audit(tx, {"base": jnp.ones((8, 8), bf16), "adapter": jnp.ones(8)})
+    assert (bool(report), report.options) == (False, None)
+    assert str(report).endswith("nothing found")
+
+
 def test_a_crash_and_its_cure():
     found = rows(ss.audit(optax.apply_if_finite(optax.scale(f32(2)), 2), jnp.ones(3)))
     assert (found["bf16"].verdict, found["bf16"].error[:9]) == ("crashes", "TypeError")
@@ -58,7 +90,7 @@ def test_leaves_global_settings_alone(x64):
 def test_shows_progress_when_slow(monkeypatch, capsys):
     monkeypatch.setattr("stable_state._inspect.audit._QUIET_SECONDS", 0)
     ss.audit(optax.identity(), jnp.ones(3))
-    assert "audit: 11/11" in capsys.readouterr().err
+    assert "audit: 12/12" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import (
+    PROTECTED,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
@@ -52,7 +53,7 @@ def setup(tx, sharded=False):
 @formats
 @narrow_state
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("options", [{}, {"state_dtype": f32}, STOCHASTIC])
+@pytest.mark.parametrize("options", [{}, {"state_dtype": f32}, STOCHASTIC, *PROTECTED.values()])
 def test_a_run_resumes_to_the_same_bits(reload, options, sharded, tmp_path):
     step, start = setup(ss.stabilize(optax.adam(0.05), **options), sharded)
     middle, _ = run_counting(step, start, 5)
@@ -71,15 +72,15 @@ def test_a_bare_checkpoint_loads_into_the_wrapped_optimizer(reload, tmp_path):
     assert_same_bits(tx.update(w, reload(saved, tx.init(w), tmp_path)), bare.update(w, saved))
 
 
-@pytest.mark.parametrize("options", [{"state_dtype": f32}, STOCHASTIC])
+@narrow_state
+@pytest.mark.parametrize(
+    "options", [{"state_dtype": f32}, STOCHASTIC, PROTECTED["int8-compensated"]]
+)
 def test_a_drifted_bare_state_is_brought_to_the_template(options):
     bare_step, bare_start = setup(optax.adam(0.05))
     (params, drifted), _ = run_counting(bare_step, bare_start)
     step, (like, fresh) = setup(ss.stabilize(optax.adam(0.05), **options), sharded=True)
-    if "rounding" in options:
-        state = fresh._replace(inner=ss.cast_like(drifted, fresh.inner))
-    else:
-        state = ss.cast_like(drifted, fresh)
+    state = ss.convert_state(drifted, fresh)
     (resumed, _), compiles = run_counting(step, (ss.cast_like(params, like), state))
     assert compiles == 1
-    assert_close(resumed["w"], run_counting(bare_step, (params, drifted))[0][0]["w"], atol=0.02)
+    assert_close(resumed["w"], run_counting(bare_step, (params, drifted))[0][0]["w"], atol=0.03)

@@ -5,12 +5,30 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support import STOCHASTIC, bf16, compilations, f32
+from support import (
+    PROTECTED,
+    STOCHASTIC,
+    assert_close,
+    bf16,
+    compilations,
+    f32,
+    i8,
+    i32,
+    narrow_state,
+    protected,
+)
 
 import stable_state as ss
 
 X, Y = jnp.linspace(-1, 1, 24).reshape(8, 3), jnp.ones((8, 2))
-settings = pytest.mark.parametrize("options", [{"state_dtype": f32}, STOCHASTIC])
+settings = pytest.mark.parametrize(
+    "options",
+    [
+        {"state_dtype": f32, "weights": "nearest"},
+        STOCHASTIC | {"weights": "nearest"},
+        *PROTECTED.values(),
+    ],
+)
 
 
 def widened(grads):
@@ -64,3 +82,84 @@ def test_bare_optax_compiles_twice_and_keeps_buffers(train):
     compiles, buffers, _ = train(optax.adam(0.05))
     assert compiles == 2
     assert not all(buffer.is_deleted() for buffer in buffers)
+
+
+class Mixed(nnx.Module):
+    def __init__(self):
+        self.half, self.wide = nnx.Param(jnp.ones(4096, bf16)), nnx.Param(jnp.ones(2))
+
+
+@protected
+def test_small_steps_reach_an_nnx_model(options):
+    model = Mixed()
+    optimizer = nnx.Optimizer(model, ss.stabilize(optax.adam(1e-4), **options), wrt=nnx.Param)
+    step = lambda m, o: o.update(m, nnx.grad(lambda m: m.half[...].sum() + m.wide[...].sum())(m))
+    step(model, optimizer)
+    jitted = nnx.jit(step)
+    for _ in range(99):
+        jitted(model, optimizer)
+    master = ss.master_weights(nnx.state(model), optimizer.opt_state)
+    assert_close(master["half"][...].mean(), 0.99, atol=4e-4)
+
+
+def linear():
+    model = nnx.Linear(2, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    return model, nnx.Optimizer(model, optax.sgd(0.125), wrt=nnx.Param)
+
+
+def train(carry):
+    model, optimizer, count = carry
+    optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(2)).sum())(model))
+    return model, optimizer, count + i32(1)
+
+
+NNX_RUNS = {
+    "eager": lambda step, c: step(step(c)),
+    "jit": lambda step, c: nnx.jit(step)(nnx.jit(step)(c)),
+    "fori_loop": lambda step, c: nnx.fori_loop(0, 2, lambda _, c: step(c), c),
+    "while_loop": lambda step, c: nnx.while_loop(lambda c: c[2] < 2, step, c),
+    "scan": lambda step, c: nnx.scan(step, in_axes=(nnx.Carry,), out_axes=nnx.Carry, length=2)(c),
+}
+
+
+@narrow_state
+@pytest.mark.parametrize("dtype", [i32, i8], ids=["unchanged", "repaired"])
+@pytest.mark.parametrize("run", NNX_RUNS)
+def test_stabilize_step_trains_the_callers_model(run, dtype):
+    model, optimizer = linear()
+    end = NNX_RUNS[run](ss.stabilize_step(train), (model, optimizer, dtype(0)))
+    assert_close(model.kernel[...], 0.75)
+    assert (optimizer.step[...], end[2], end[2].dtype) == (2, 2, dtype)
+
+
+@narrow_state
+@pytest.mark.parametrize("run", NNX_RUNS)
+@pytest.mark.parametrize("hold", [lambda m: m, lambda m: m.half], ids=["module", "variable"])
+def test_stabilize_step_repairs_a_variable_in_place(run, hold):
+    def step(carry):
+        variable = carry[0].half if isinstance(carry[0], Mixed) else carry[0]
+        variable.set_value(variable[...] + f32(1))
+        return carry[0], None, carry[2] + 1
+
+    model = Mixed()
+    NNX_RUNS[run](ss.stabilize_step(step), (hold(model), None, i32(0)))
+    assert model.half.dtype == bf16
+    assert_close(model.half[...], 3)
+
+
+def test_watch_sees_what_an_nnx_step_did_to_its_argument():
+    def widen(model):
+        model.half.set_value(model.half[...] * f32(2))
+
+    step, model = ss.watch(nnx.jit(widen)), Mixed()
+    step(model)
+    with pytest.warns(ss.DriftWarning, match=r"(?s)model.half.*own earlier output.*f32\(2\)"):
+        step(model)
+    assert_close(model.half[...], 4)
+
+
+def test_explain_with_a_hijax_variable():
+    variable = nnx.Variable(jnp.ones(2), hijax=True)
+    report = ss.explain(lambda c: (c[0] + c[1][...], c[1]), (jnp.ones(2, bf16), variable))
+    assert [drift.path for drift in report.drifts] == ["carry[0]"]
+    assert report.records[0].cause.sites

@@ -8,6 +8,7 @@ import pytest
 from optax import tree_utils as otu
 from support import (
     LINE_SEARCH,
+    PROTECTED,
     assert_close,
     assert_same_bits,
     bf16,
@@ -252,9 +253,21 @@ def test_raise_reports_state_and_updates():
     assert [d.path for d in caught.value.drifts] == ["state.trace['w']", "updates['w']"]
 
 
-@pytest.mark.parametrize("state_dtype", [f32, bf16])
-def test_raise_does_not_mistake_state_dtype_for_drift(state_dtype):
-    tx = ss.stabilize(optax.adam(0.25), on_drift="raise", state_dtype=state_dtype)
+def test_warn_repairs_and_reports():
+    tx, w = ss.stabilize(optax.trace(0.9), on_drift="warn"), {"w": jnp.ones(2, bf16)}
+    state = tx.init(w)
+    with pytest.warns(ss.DriftWarning, match=r"promoted at optax") as caught:
+        new = tx.update({"w": jnp.ones(2)}, state, w)[1]
+    assert [d.path for d in caught[0].message.drifts] == ["state.trace['w']", "updates['w']"]
+    assert types(new) == types(state)
+
+
+@pytest.mark.parametrize("on_drift", ["raise", "warn"])
+@pytest.mark.parametrize(
+    "options", [{"state_dtype": f32}, {"state_dtype": bf16}, *PROTECTED.values()]
+)
+def test_storage_is_not_drift(options, on_drift):
+    tx = ss.stabilize(optax.adam(0.25), on_drift=on_drift, **options)
     w = jnp.ones(2, bf16)
     assert tx.update(jnp.ones(2), tx.init(w), w)[0].dtype == bf16
 
@@ -265,7 +278,7 @@ def test_raise_does_not_mistake_state_dtype_for_drift(state_dtype):
         (optax.adam, {}, TypeError, r"call it first, as in adam\(...\)"),
         (optax.MultiSteps, {}, TypeError, "optax optimizer"),
         ("adam", {}, TypeError, "not str"),
-        (optax.identity(), {"on_drift": "warn"}, ValueError, "on_drift must be 'cast' or 'raise'"),
+        (optax.identity(), {"on_drift": "widen"}, ValueError, "on_drift must be 'cast' or 'raise'"),
         (optax.identity(), {"updates_like": "param"}, ValueError, "updates_like"),
         (optax.identity(), {"rounding": "up"}, ValueError, "rounding"),
         (optax.identity(), {"check_values": "no"}, ValueError, "check_values"),

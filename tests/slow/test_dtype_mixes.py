@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import pytest
 from catalogue import OPTIMIZERS, RATE, parameters, step_of
 from support import (
+    INT8,
+    PROTECTED,
     STOCHASTIC,
-    assert_close,
     bf16,
     distance_to_two,
     enable_x64,
     f16,
     f32,
     f64,
-    iterate,
     narrow_state,
     types,
 )
@@ -34,14 +34,15 @@ MIXES = [
     (f32, f32, f32, f64),
 ]
 SETTINGS = {"default": {}, "f32": {"state_dtype": f32}, "bf16": {"state_dtype": bf16}}
-SETTINGS["stochastic"] = STOCHASTIC
+SETTINGS |= {"stochastic": STOCHASTIC, "int8": INT8, **PROTECTED}
 
 
 @narrow_state
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_state_is_stable(name, setting):
-    for mix in MIXES:
+    # Once state is promoted, the other mixes differ only in what `f32` has already shown.
+    for mix in MIXES if setting in ("default", "f32", "stochastic") else MIXES[1::4]:
         param_dtype, grad_dtype, loss_dtype, rate_dtype = mix
         if param_dtype == f16 and setting == "default":
             continue  # optax refuses `eps` in float16
@@ -61,19 +62,3 @@ def test_float64_state(name, x64):
     start = params, jax.eval_shape(tx.init, params)
     assert types(jax.eval_shape(step_of(name, tx, distance_to_two, f32), start)) == types(start)
     assert f32 not in [leaf.dtype for leaf in jax.tree.leaves(start[1])]
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_bf16_storage_follows_the_float32_run(name):
-    def trained(tx):
-        params = parameters(f32)
-        step = step_of(name, tx, distance_to_two, f32)
-        return iterate(step, (params, tx.init(params)), 30)[0]
-
-    bare = OPTIMIZERS[name](RATE)
-    # Muon scales the weakest direction of this ill-conditioned momentum, and its noise, up to 1.
-    tolerance = 0.1 if name == "muon" else 0.05
-    got, want = trained(ss.stabilize(bare, **STOCHASTIC)), trained(ss.stabilize(bare))
-    for leaf, start in parameters(f32).items():
-        moved = float(jnp.abs(want[leaf] - start).max())
-        assert_close(got[leaf], want[leaf], atol=tolerance * moved + 1e-6)

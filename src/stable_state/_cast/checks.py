@@ -92,12 +92,12 @@ def raise_if_broken(leaves: Sequence[Leaf], checks: Mapping[int, Check]) -> list
     if not staged:
         return list(leaves)
     flags, messages = zip(*staged.values(), strict=True)
-    numbers = (jnp.where(flag, number, len(flags)) for number, flag in enumerate(flags))
-    first = functools.reduce(jnp.minimum, numbers)
-    if axes := type_of(first).varying:
-        first = jax.lax.pmin(first, tuple(sorted(axes, key=str)))
+    # The last one counts, as under `vmap` Equinox reads the largest index.
+    last = functools.reduce(jnp.maximum, (jnp.where(flag, i, -1) for i, flag in enumerate(flags)))
+    if axes := type_of(last).varying:
+        last = jax.lax.pmax(last, tuple(sorted(axes, key=str)))
     # A scalar goes through the callback: an array would be gathered onto one device.
-    failed = eqx.branched_error_if(jnp.zeros((), bool), first < len(flags), first, messages)
+    failed = eqx.branched_error_if(jnp.zeros((), bool), last >= 0, last, messages)
     return [_after(failed, x) if i in staged else x for i, x in enumerate(leaves)]
 
 

@@ -10,13 +10,15 @@ _ANY_WIDTH = {
     "DAdaptAdamWState": "exp_avg exp_avg_sq grad_sum",
     "EmaState": "ema",
     "FactoredState": "v",
+    "MomoAdamState": "exp_avg exp_avg_sq",
+    "MomoState": "exp_avg",
     "MuonState": "mu",
     "PerElementMeanAndVarianceEMAState": "mean_grads_ema variance_grads_ema",
     "ProdigyState": "exp_avg exp_avg_sq grad_sum",
     "ScaleByAdaDeltaState": "e_g e_x",
     "ScaleByAdamState": "mu nu",
     "ScaleByAdanState": "m v n g",
-    "ScaleByAdemamixState": "m1 m2 nu",
+    "ScaleByAdemamixState": "m1 nu",
     "ScaleByAmsgradState": "mu nu_max",
     "ScaleByBeliefState": "mu nu",
     "ScaleByDistanceOverGradientsState": "grad_sum_of_squares",
@@ -27,13 +29,15 @@ _ANY_WIDTH = {
     "ScaleByRmsWithCountState": "nu",
     "ScaleByRssState": "sum_of_squares",
     "ScaleBySM3State": "nu",
-    "ScaleBySimplifiedAdEMAMixState": "m n",
+    "ScaleBySimplifiedAdEMAMixState": "n",
     "SophiaState": "mu nu",
     "TraceState": "trace",
 }
 _BFLOAT16_AT_LEAST = {
+    "ScaleByAdemamixState": "m2",
     "ScaleByLBFGSState": "diff_params_memory diff_updates_memory",
     "ScaleByRpropState": "step_sizes prev_updates",
+    "ScaleBySimplifiedAdEMAMixState": "m",
 }
 
 NARROWEST: dict[tuple[str, object], DType] = {

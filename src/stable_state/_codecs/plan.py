@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from .._cast.convert import astype
 from .._cast.noise import Noise, Stream, streams
 from .._cast.rounding import round_stochastically
+from .._compat import PyTreeDef
 from .._core.types import BFLOAT16, FLOAT32, Leaf, dtype_of
 from .blocks import Shape
-from .int8 import Quantized, dequantize, is_quantized, quantize
+from .int8 import dequantize, is_quantized, quantize
 from .states import PrecisionState
 
-Stored = Leaf | Quantized
+Stored = Leaf  # an array, or a `Quantized`
 
 
 class Codec(abc.ABC):

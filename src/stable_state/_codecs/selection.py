@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable
 
 import jax
 from jax import export
-from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._blame.graph import Graph
+from .._compat import PyTreeDef
 from .._core.tracing import Failure, Trace, try_trace
 from .._core.trees import containers, key_name
 from .._core.types import BFLOAT16, INT8, DType, Kind, Leaf, dtype_of, kind_of, type_of

@@ -9,12 +9,12 @@ neighbours. A float32 copy would go stale when the user edits the weights; a sha
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from .._cast.noise import Noise, Stream, streams, uniform
-from .._cast.rounding import marked_like, nearest, spacing, stochastic, to_float32, unmarked
+from .._cast.rounding import Floats, marked_like, nearest, spacing, stochastic, to_float32, unmarked
 from .._core.trees import by_path, with_leaves
-from .._core.types import FLOAT32, INT8, DType, Leaf, dtype_of, is_half
+from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf, dtype_of, is_half
 
 Weight = Float[Array, "*shape"]
 Residual = Int[Array, "*shape"]
@@ -56,9 +56,11 @@ def round_onto_weights(
 
 
 @jax.jit
-def master(weight: Weight, residual: Residual) -> Float32[Array, "*shape"]:
+def master(weight: Weight, residual: Residual) -> Floats:
     wide = unmarked(weight).astype(FLOAT32)
     unit = spacing(wide, weight.dtype) / _shares(residual.dtype)
+    if weight.dtype == BFLOAT16:  # nothing that matters rounds to its zero, so that was set
+        unit = jnp.where(wide == 0, 0, unit)
     return marked_like(wide + unmarked(residual).astype(FLOAT32) * unit, weight)
 
 
@@ -73,32 +75,36 @@ def convert_residual(residual: Residual, dtype: DType) -> Residual:
 def _land(
     weight: Weight, step: Float[Array, "..."], residual: Residual | None, stream: Stream
 ) -> tuple[Weight, Residual | None]:
-    kept = None if residual is None else unmarked(residual)
-    update, kept = _difference(unmarked(weight), to_float32(unmarked(step)), kept, stream)
-    return marked_like(update, weight), None if kept is None else marked_like(kept, weight)
-
-
-def _difference(
-    weight: Weight, step: Float32[Array, "..."], residual: Residual | None, stream: Stream
-) -> tuple[Weight, Residual | None]:
-    dtype, weight, wanted = weight.dtype, jax.lax.stop_gradient(weight), step
-    old, step = weight.astype(FLOAT32), jax.lax.stop_gradient(step)
+    """The update to return, and the new residual."""
+    old, wanted = jax.lax.stop_gradient(unmarked(weight)), to_float32(unmarked(step))
+    step, start = jax.lax.stop_gradient(wanted), old.astype(FLOAT32)
     if residual is None:
-        new = stochastic(old + step, stream, dtype)
+        update = _difference(start, stochastic(start + step, stream, weight.dtype))
     else:
-        exact = master(weight, residual) + step
-        # A residual of half a gap could flip the weight on a zero step.
-        new = jnp.where(step == 0, old, nearest(exact, dtype))
-    # Adding +0 to -0 would change a bit, and inf - inf is not zero.
-    update = jnp.where(new == old, jnp.where(old == 0, old, 0), new - old)
-    if residual is not None:
-        update = nearest(update, dtype)  # inexact only where the step is larger than the weight
-        new = nearest(old + update, dtype)
-        shares = (exact - new) / (spacing(new, dtype) / _shares(residual.dtype))
-        if residual.dtype == INT8:  # so coarse that it needs stochastic rounding of its own
-            shares = jnp.floor(shares + uniform(exact, stream))
-        residual = jnp.where(step == 0, residual, _clipped(jnp.round(shares), residual.dtype))
-    return _with_gradient_of(update, jnp.broadcast_to(wanted, update.shape)).astype(dtype), residual
+        update, residual = _compensated(old, step, unmarked(residual), stream)
+        residual = marked_like(residual, weight)
+    update = _with_gradient_of(update, jnp.broadcast_to(wanted, update.shape))
+    return marked_like(update.astype(weight.dtype), weight), residual
+
+
+def _compensated(
+    weight: Weight, step: Floats, residual: Residual, stream: Stream
+) -> tuple[Floats, Residual]:
+    dtype, old, exact = weight.dtype, weight.astype(FLOAT32), master(weight, residual) + step
+    # A residual of half a gap could flip the weight on a zero step.
+    chosen = jnp.where(step == 0, old, nearest(exact, dtype))
+    # Where the step is larger than the weight, the difference is itself rounded.
+    update = nearest(_difference(old, chosen), dtype)
+    new = nearest(old + update, dtype)
+    shares = (exact - new) / (spacing(new, dtype) / _shares(residual.dtype))
+    if residual.dtype == INT8:  # so coarse that it needs stochastic rounding of its own
+        shares = jnp.floor(shares + uniform(exact, stream))
+    return update, jnp.where(step == 0, residual, _clipped(jnp.round(shares), residual.dtype))
+
+
+def _difference(old: Floats, new: Floats) -> Floats:
+    """Adding +0 to -0 would change a bit, and inf - inf is not zero."""
+    return jnp.where(new == old, jnp.where(old == 0, old, 0), new - old)
 
 
 def _shares(dtype: DType) -> int:
@@ -110,7 +116,7 @@ def _shares(dtype: DType) -> int:
     return 254 if dtype == INT8 else 1 << 16
 
 
-def _clipped(shares: Float32[Array, "*shape"], dtype: DType) -> Residual:
+def _clipped(shares: Floats, dtype: DType) -> Residual:
     most = jnp.iinfo(dtype).max
     return jnp.clip(shares, -most, most).astype(dtype)
 

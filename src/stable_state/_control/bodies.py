@@ -20,9 +20,10 @@ from .._core.joins import join_shapes, join_varying, promote_types
 from .._core.rules import Refusal, only_strengthened, refusal
 from .._core.settings import setting_positions
 from .._core.types import Kind, Leaf, LeafType, aval_of, is_traceable, type_of
-from .._report.errors import DriftWarning, Suspect, drift_message, warn
+from .._report.errors import DriftError, DriftWarning, Suspect, drift_message, warn
 from .._step.calling import Step
 from .._step.guard import CarryGuard, GetSuspect
+from .._step.memo import GetFunction
 from .._step.mutables import snapshot
 from .._step.packing import pack, repack, static_leaves, unpack, weak_positions
 from .._step.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
@@ -33,7 +34,6 @@ T = TypeVar("T")
 LoopOnDrift = Literal["cast", "warn", "widen", "raise"]
 
 _ADVICE = 'To lose nothing, pass on_drift="widen", or start from stable_state.settle(...).'
-_NEEDS_A_VALUE = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 
 _requests: contextvars.ContextVar[list["_Unsettled"]] = contextvars.ContextVar("requests")
 
@@ -70,14 +70,16 @@ def run(loop: Callable[[PyTree], T], init: PyTree, policy: Policy) -> T:
         token = _requests.set(requests)
         try:
             return loop(packed)
-        except TypeError as error:
-            # `lax` gets the settings first, so that a loop that it accepts gives its result.
-            retry = isinstance(error, _NEEDS_A_VALUE) and not settings
-            if retry and (settings := setting_positions(init)):
+        except DriftError:
+            raise
+        except Exception as error:
+            if not (requests and isinstance(error, TypeError)):
+                # `lax` gets the settings first, so that a loop that it accepts gives its result.
+                # A layer can object in any way; any other error is raised again by the retry.
+                if settings or not (settings := setting_positions(init)):
+                    raise
                 packed = pack(init, as_carry=True, settings=settings)
                 continue
-            if not requests:
-                raise
         finally:
             _requests.reset(token)
         targets, lossless = dict(requests[-1].targets), policy.on_drift == "widen"
@@ -92,15 +94,18 @@ def run(loop: Callable[[PyTree], T], init: PyTree, policy: Policy) -> T:
 class Body:
     """Advances a packed carry by `step(carry, *args) -> (carry, y, ...)`."""
 
-    def __init__(self, step: Step, loop: str, names: tuple[str, ...], policy: Policy) -> None:
+    def __init__(
+        self, step: Step, get: GetFunction, loop: str, names: tuple[str, ...], policy: Policy
+    ) -> None:
+        """`step` calls the user's function, which `get` returns."""
         self._step = step
         self._names = ("carry", *names)
         self._on_drift = policy.on_drift
-        casting = "cast" if policy.on_drift == "widen" else policy.on_drift
-        advice = (
-            "No dtype holds both outside 64-bit mode." if casting != policy.on_drift else _ADVICE
+        # After widening, a cast is left only where no dtype holds both, and so is checked.
+        casting, checked = (
+            ("cast", True) if policy.on_drift == "widen" else (policy.on_drift, policy.check_values)
         )
-        self._guard = CarryGuard(f"the carry of {loop}", casting, policy.check_values, advice)
+        self._guard = CarryGuard(f"the carry of {loop}", casting, checked, _ADVICE, get)
 
     def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, ...]:
         """The step's output, with the carry and `y` packed."""

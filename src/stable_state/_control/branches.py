@@ -165,6 +165,6 @@ def _converting(
             )
             missing = types[i].varying - type_of(flag).varying
             flags[i] = make_varying(flag, missing) if missing else flag
-        return {i: widen(leaves[i], target) for i, target in targets}, flags
+        return {i: jnp.asarray(widen(leaves[i], target)) for i, target in targets}, flags
 
     return branch

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-from jax.tree_util import PyTreeDef
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
+from .._compat import PyTreeDef
 from .._core.settings import setting_positions
 from .._core.trees import one_level
 from .._report.errors import check_callable, check_choice, check_flag
@@ -123,7 +123,7 @@ def _scan_body(get: GetFunction, policy: Policy) -> Function:
         check_half_of_pair(carry, new, output, "the body must return a pair (carry, y)")
         return new, y, pair
 
-    body = Body(step, "scan", ("x",), policy)
+    body = Body(step, get, "scan", ("x",), policy)
 
     def scan_body(carry: PyTree, x: PyTree) -> PyTree:
         new, y, pair = body(carry, x)
@@ -133,7 +133,7 @@ def _scan_body(get: GetFunction, policy: Policy) -> Function:
 
 
 def _while_body(get: GetFunction, policy: Policy) -> Function:
-    body = Body(lambda carry: (get()(carry), None), "while_loop", (), policy)
+    body = Body(lambda carry: (get()(carry), None), get, "while_loop", (), policy)
     return lambda carry: body(carry)[0]
 
 
@@ -142,5 +142,5 @@ def _while_cond(get: GetFunction) -> Function:
 
 
 def _fori_body(get: GetFunction, policy: Policy) -> Function:
-    body = Body(lambda carry, i: (get()(i, carry), None), "fori_loop", ("i",), policy)
+    body = Body(lambda carry, i: (get()(i, carry), None), get, "fori_loop", ("i",), policy)
     return lambda i, carry: body(carry, i)[0]

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 
 import jax
-from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._blame.causes import output_sites
 from .._blame.sites import Site, site_of_return
 from .._cast.checks import loss_message
+from .._compat import PyTreeDef
 from .._core.diff import Drift, compare, differ, same_static
 from .._core.joins import Value, join_dtypes, join_varying
 from .._core.rules import broadcasts, holds_literal, refusal, reshapes

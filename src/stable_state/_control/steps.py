@@ -44,7 +44,7 @@ def stabilize_step(
     check_choice("on_drift", on_drift, "cast", "raise", "warn")
     check_flag("check_values", check_values)
     advice = "To lose nothing, start from stable_state.settle(...)."
-    guard = CarryGuard("the carry of the step", on_drift, check_values, advice)
+    guard = CarryGuard("the carry of the step", on_drift, check_values, advice, lambda: step)
 
     @functools.wraps(step, updated=())
     def stable_step(carry: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.tree_util as jtu
 from jax.core import ShapedArray
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from .._compat import PyTreeDef
 from .trees import one_level
 from .types import Leaf, LeafType, aval_of, is_traceable, type_of
 

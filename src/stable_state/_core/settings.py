@@ -61,4 +61,4 @@ def _declared_by_equinox(module: type, field: object) -> object:
     """The field's annotation in one of Equinox's layers, which `module` may extend."""
     layers = (base for base in module.__mro__ if base.__module__.startswith("equinox.nn"))
     annotations = (inspect.get_annotations(layer) for layer in layers)
-    return next((declared[field] for declared in annotations if field in declared), None)
+    return next((declared[str(field)] for declared in annotations if field in declared), None)

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Jaxpr, Literal
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from .. import _compat
+from .._compat import PyTreeDef
 from .types import Kind, Leaf, as_operand, aval_of, dtype_of, kind_of, type_of
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import jax
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from .._compat import PyTreeDef
 from .types import Leaf
 
 T = TypeVar("T")

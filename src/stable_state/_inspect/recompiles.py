@@ -16,7 +16,8 @@ from .._core.diff import Drift
 from .._core.tracing import Failure, Trace, abstract, try_trace
 from .._core.trees import by_path, key_name, with_leaves
 from .._core.types import Leaf, is_concrete, is_python_scalar
-from .._report.text import MOST_LISTED, Record, cause_lines, count, shorten
+from .._report.errors import changed_in
+from .._report.text import MOST_LISTED, Record, cause_lines, shorten
 from .._step.calling import positional_names
 from .._step.mutables import snapshot
 from .compiles import Seen, changes
@@ -97,9 +98,7 @@ def explain_recompile(
         )
     shown = drifts[:MOST_LISTED]
     causes = _own_outputs(function, shown, old, new, latest)
-    blocks = [
-        f"{name} compiled again, as its arguments changed in {count(len(drifts), 'place', 'places')}"
-    ]
+    blocks = [f"{name} compiled again, as {changed_in('its arguments', len(drifts))}"]
     blocks += [_block(Record(_named(drift), causes.get(drift.keys))) for drift in shown]
     if len(drifts) > len(shown):
         blocks.append(f"  ... and {len(drifts) - len(shown):,} more")

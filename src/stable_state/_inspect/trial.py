@@ -121,7 +121,9 @@ def _run(
                 jnp.real(x).astype(FLOAT32) - jnp.real(y) for x, y in zip(*trees, strict=True)
             )
             slopes = (jnp.real(g) for g in jax.tree.leaves(grads))
-            return 1 + sum(jnp.sum(g * d + d * d / 2) for g, d in zip(slopes, offsets, strict=True))
+            return jnp.ones((), FLOAT32) + sum(
+                jnp.sum(g * d + d * d / 2) for g, d in zip(slopes, offsets, strict=True)
+            )
 
         extra = extra_arguments(keywords, loss, params, grads, mix)
         results = [
@@ -138,11 +140,13 @@ def _run(
         return states, (jax.tree.map(lambda x: x.sum(0), sums), magnitudes)
 
     keys = jax.random.split(jax.random.key(0), len(_WINDOWS))
-    return jax.lax.scan(window, [own.init(params), exact.init(params)], (keys, _WINDOWS))[1]
+    return jax.lax.scan(
+        window, [own.init(params), exact.init(params)], (keys, jnp.asarray(_WINDOWS))
+    )[1]
 
 
 def _gradients(like: list[Leaf], key: Array, sizes: Float[Array, "3"]) -> list[Array]:
-    """Leaves of one shape share a gradient. It is rounded to bfloat16, to be the same in any run."""
+    """Leaves of one shape share a gradient, rounded to bfloat16 to be the same in any dtype."""
 
     @functools.cache
     def draw(shape: tuple[int, ...]) -> Array:

@@ -95,4 +95,4 @@ class _Watched:
 
 
 def _references(tree: PyTree) -> list[weakref.ref[jax.Array] | None]:
-    return [weakref.ref(x) if hasattr(x, "aval") else None for x in jax.tree.leaves(tree)]
+    return [weakref.ref(x) if type(x).__weakrefoffset__ else None for x in jax.tree.leaves(tree)]

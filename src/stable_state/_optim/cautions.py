@@ -60,8 +60,9 @@ def warn_of_flushed_updates(updates: Comparison) -> None:
         if c.before.dtype == FLOAT16 and not holds(FLOAT16, c.after.dtype)
     ]
     if flushed:
+        names = _names("updates", [drift.keys for drift in updates.drifts(flushed)])
         warn_precision(
-            f"updates are cast down to float16: {_names('updates', [d.keys for d in updates.drifts(flushed)])}. "
+            f"updates are cast down to float16: {names}. "
             "A step below 3e-8 becomes zero there, and one below 6e-5 loses digits. For float16 "
             'weights, pass weights="stochastic" or weights="compensated" to stabilize, or '
             'weights="nearest" if the rounding is meant. For wider weights, pass params to '
@@ -86,7 +87,7 @@ def warn_of_unseen_dtypes(tx: Optimizer, dtype: DType | None, params: PyTree) ->
     dtypes = set(map(dtype_of, jax.tree.leaves(floats)))
     if dtype is None or not any(own is not None and not holds(own, dtype) for own in dtypes):
         return
-    init, update = showing(own_leaves(params), (tx.init, tx.update))
+    init, update = (showing(own_leaves(params), getattr(tx, f)) for f in ("init", "update"))
 
     def behaviour(cast: Callable[[PyTree], PyTree]) -> dict[KeyPath, int] | None:
         """The state's paths or, if a rule could tell leaves apart, what each update reads."""

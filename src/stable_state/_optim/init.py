@@ -88,7 +88,7 @@ def _narrow_state(init: Init, floats: PyTree, dtype: DType, options: Options) ->
 def _encoded(codecs: dict[KeyPath, Codec], params: dict[KeyPath, Leaf], state: PyTree) -> PyTree:
     def store(keys: KeyPath, leaf: Leaf) -> Leaf:
         stored = codecs[keys].encode(leaf, None) if keys in codecs else leaf
-        param = by_ending(keys, params)
+        param: Leaf = by_ending(keys, params)
         if not is_concrete(param) or param.shape != getattr(leaf, "shape", None):
             return stored
         return jax.tree.map(lambda part: sharded_like(part, param), stored)

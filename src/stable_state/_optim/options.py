@@ -133,7 +133,8 @@ def _parse_keep_wide(value: KeepWideLike) -> KeepWide:
     names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
     if not all(type(name) in (str, int) for name in names):
         raise TypeError(
-            f"keep_wide must be field names or dict keys, or a function of (path, leaf), not {value!r}"
+            "keep_wide must be field names or dict keys, or a function of (path, leaf), "
+            f"not {value!r}"
         )
     return names
 

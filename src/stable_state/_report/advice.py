@@ -11,6 +11,7 @@ _LOST = {
     Kind.INT: "all but true or false",
 }
 _KINDS = {Kind.COMPLEX: "complex", Kind.FLOAT: "a float", Kind.INT: "an integer"}
+_WIDEN = f'a loop\'s on_drift="widen" or {_SETTLE}'
 _SETTLE_STATE = "state = stable_state.settle(lambda s: tx.update(grads, s, params)[1], state)"
 WATCH = (
     "this expects step(carry, *args) -> carry. For a function of any other shape, "
@@ -61,13 +62,13 @@ def remedy(drift: Drift) -> str:
         case Refusal.STRUCTURE, _:
             return "return the same containers, keys, lengths and static fields that came in"
         case Refusal.STATIC, _:
-            return f"return it unchanged, or make it an array from the start. If it holds data:\n{REGISTER}"
+            return f"return it unchanged, or make it an array. If it holds data:\n{REGISTER}"
         case Refusal.OPAQUE, _:
             return "keep one dtype throughout (for keys, see jax.random.key_data and wrap_key_data)"
         case Refusal.HIGHER_KIND, LeafType(kind=kind) if drift.root in _OPTIMIZER_ROOTS:
             return f"make it {_KINDS[kind]} from the start, or keep its gradient of its own kind"
         case Refusal.HIGHER_KIND, LeafType(kind=kind):
-            return f'start it as {_KINDS[kind]}: a loop\'s on_drift="widen" or {_SETTLE} does that'
+            return f"start it as {_KINDS[kind]}, with {_WIDEN}"
         case Refusal.VARYING, _:
             return f"reduce it (jax.lax.pmean), or start it varying with {_SETTLE}"
         case Refusal.REDUCTION, _:
@@ -102,7 +103,7 @@ def _repair(drift: Drift) -> str:
     if not holds(before.dtype, after.dtype):
         options = ", state_dtype=jnp.float32" if is_half(before.dtype) else ""
         return (
-            f'start it wide with a loop\'s on_drift="widen" or {_SETTLE}, or cast it back;\n'
+            f"start it wide with {_WIDEN}, or cast it back;\n"
             f"for optimizer state, use stable_state.stabilize(tx{options})"
         )
     return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
+from .._compat import PyTreeDef
 from .._core.diff import compare, diff
 from .._core.tracing import Failure, try_trace
 from .._core.trees import one_level

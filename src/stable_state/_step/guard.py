@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from jaxtyping import PyTree
 
+from .._blame.sites import site_of_return
 from .._cast.enforce import OnDrift, enforce, is_refused, repairs
 from .._core.diff import Change, Comparison, Drift
 from .._core.joins import promote_types
@@ -21,6 +22,7 @@ from .._report.errors import (
     with_causes,
 )
 from .._report.text import MOST_LISTED, Record, cause_lines, count, group, join_truncated, listing
+from .memo import GetFunction
 
 GetSuspect = Callable[[], Suspect]  # made only when needed, as that can take a trace
 
@@ -33,6 +35,7 @@ class CarryGuard:
     on_drift: OnDrift
     check_values: bool
     widening_advice: str
+    get_function: GetFunction
     _seen: set[Change] = dataclasses.field(default_factory=set)
 
     def hold(self, comparison: Comparison, suspect: GetSuspect) -> PyTree:
@@ -98,7 +101,8 @@ class CarryGuard:
             spread += [drift] * _is_spread(change, literal)
 
         def blamed(drifts: Sequence[Drift]) -> list[Record]:
-            return with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, suspect.names)
+            records = with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, suspect.names)
+            return list(map(self._with_a_line, records))
 
         if self.on_drift == "warn":
             outcome = ", which can change values" * bool(lossy)
@@ -110,6 +114,13 @@ class CarryGuard:
             warn_precision(self._lossy_message(blamed(lossy), len(lossy)))
         if spread:
             warn(DriftWarning(self._spread_message(blamed(spread), len(spread)), spread))
+
+    def _with_a_line(self, record: Record) -> Record:
+        """Where no line converts the leaf, the one that returns it is the place to look."""
+        if record.cause is None or record.cause.sites:
+            return record
+        sites = tuple(filter(None, [site_of_return(self.get_function())]))
+        return record._replace(cause=record.cause._replace(sites=sites, replaced=True))
 
     def _is_lossy(self, change: Change, literal: np.ndarray | None) -> bool:
         _, before, after = change

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
-from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
+from .._compat import PyTreeDef
 from .._core.types import Leaf, as_operand, aval_of, is_traceable
 
 

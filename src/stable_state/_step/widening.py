@@ -10,7 +10,7 @@ _caller = TracingFlag()
 
 
 def inside_loop() -> contextlib.AbstractContextManager[None]:
-    """A loop can start state varying. Outside `shard_map` that is moot, and `jit`'s cache is kept."""
+    """A loop can start state varying. Outside `shard_map`, saying so would only cost a trace."""
     in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
     return _caller.set("loop") if in_shard_map and not _caller.get() else contextlib.nullcontext()
 

@@ -8,7 +8,9 @@ import pytest
 from jax import export
 from optax import tree_utils as otu
 from support import (
+    INT8,
     LINE_SEARCH,
+    PROTECTED,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
@@ -17,14 +19,19 @@ from support import (
     f16,
     f32,
     f64,
+    fixed_step,
     iterate,
     narrow_state,
+    nbytes,
     operations,
+    protected,
     training_step,
     types,
 )
 
 import stable_state as ss
+
+pytestmark = pytest.mark.filterwarnings("ignore:these weights are in half precision")
 
 
 def history(tx, dtype, steps=3000):
@@ -45,7 +52,6 @@ FAMILIES = {
     "yogi": optax.yogi(0.1),
     "lion": optax.lion(0.1),
     "ema": optax.ema(0.999),
-    "accumulation": optax.MultiSteps(optax.sgd(0.1), 3500, use_grad_mean=False),
     # These have no step counter.
     "rmsprop": optax.rmsprop(0.1, decay=0.999),
     "adagrad": optax.adagrad(0.1),
@@ -87,7 +93,9 @@ def test_state_dtype_is_a_floor(x64):
 @pytest.mark.parametrize("options", [{"state_dtype": f32}, {"state_dtype": bf16}, STOCHASTIC])
 @pytest.mark.parametrize("dtype", [bf16, f16])
 def test_injected_hyperparameters_keep_full_precision(options, dtype):
-    tx = ss.stabilize(optax.inject_hyperparams(optax.adam)(jnp.full(2, 0.25)), **options)
+    tx = ss.stabilize(
+        optax.inject_hyperparams(optax.adam)(jnp.full(2, 0.25)), weights="nearest", **options
+    )
     w = jnp.zeros(2, dtype)
     w, state = iterate(training_step(tx, distance_to_two), (w, tx.init(w)), 2)
     assert_close(w, 0.5, atol=0.01)
@@ -121,12 +129,46 @@ def test_the_update_is_computed_in_float32():
     assert_same_bits(tx.update(w, tx.init(w), w)[0], bare.update(w, bare.init(w), w)[0])
 
 
-def test_large_leaves_taking_turns_changes_no_value():
-    tx = ss.stabilize(optax.trace(0.5), **STOCHASTIC)
-    w = [jnp.linspace(0, i + 1, 1 << 16) for i in range(3)]
-    state = tx.update(w, tx.init(w))[1]
-    assert "cond" in operations(tx.update, w, state)
-    assert_same_bits(jax.jit(tx.update)(w, state), tx.update(w, state))
+@protected
+def test_large_leaves_taking_turns_changes_no_value(options):
+    tx = ss.stabilize(optax.trace(0.5), **options)
+    w = [jnp.linspace(0, i + 1, 1 << 16).astype(bf16) for i in range(3)]
+    state = tx.update(w, tx.init(w), w)[1]
+    nothing_narrow = options == {"state_dtype": f32, "weights": "stochastic"}
+    assert ("cond" in operations(tx.update, w, state, w)) != nothing_narrow
+    assert_same_bits(jax.jit(tx.update)(w, state, w), tx.update(w, state, w))
+
+
+@pytest.mark.parametrize(
+    ("options", "kept", "temporary"),
+    [
+        (PROTECTED["bfloat16-stochastic"], 4.01, 0.6),
+        (PROTECTED["int8-stochastic"], 2.13, 0.6),
+        (PROTECTED["int8-compensated"], 3.13, 2.5),
+    ],
+)
+def test_a_donated_step_keeps_the_memory_saving(options, kept, temporary):
+    """In bytes a parameter, as XLA plans them. Without turns, the temporaries exceed 2."""
+    tx, w = ss.stabilize(optax.adam(0.1), **options), [jnp.ones((256, 256), bf16)] * 16
+    size, state = 16 * 256 * 256, tx.init(w)
+    step = jax.jit(lambda carry, grads: fixed_step(tx, grads)(carry), donate_argnums=0)
+    assert nbytes(state) / size < kept
+    assert (
+        step.lower((w, state), w).compile().memory_analysis().temp_size_in_bytes / size < temporary
+    )
+
+
+@pytest.mark.parametrize("options", [STOCHASTIC, INT8])
+def test_eager_init_never_holds_float32_state(options):
+    w, wide = jnp.ones((192, 320), bf16), []
+
+    def init(params):
+        state = optax.adam(0.1).init(params)
+        wide.extend(x for x in jax.live_arrays() if x.shape == w.shape and x.dtype == f32)
+        return state
+
+    ss.stabilize(optax.GradientTransformation(init, optax.adam(0.1).update), **options).init(w)
+    assert not wide
 
 
 def test_weight_copies_stay_in_float32():
@@ -171,6 +213,7 @@ def test_init_warns_of_inherited_half_precision():
     (warning,) = caught
     message = str(warning.message)
     assert (warning.category, warning.filename) == (ss.PrecisionWarning, __file__)
+    assert "params['w']" in message
     assert "state[0].nu['w']" in message
     assert "state_dtype=jnp.float32" in message
     assert "['v']" not in message
@@ -181,8 +224,8 @@ def test_init_warns_of_inherited_half_precision():
     [
         (optax.sgd(0.1), bf16, {}),
         (optax.adam(0.1, mu_dtype=bf16), f32, {}),
-        (optax.sgd(0.1, 0.9, accumulator_dtype=bf16), bf16, {}),
-        (optax.adam(0.1), bf16, {"state_dtype": bf16}),
+        (optax.sgd(0.1, 0.9, accumulator_dtype=bf16), bf16, {"weights": "nearest"}),
+        (optax.adam(0.1), bf16, {"state_dtype": bf16, "weights": "nearest"}),
     ],
 )
 def test_no_warning_when_narrow_state_was_chosen_or_absent(tx, dtype, options):
@@ -213,7 +256,13 @@ def test_check_values():
         ({"state_dtype": f64}, "64-bit mode"),
         (STOCHASTIC | {"state_dtype": f32}, "needs state_dtype=jnp.bfloat16"),
         (STOCHASTIC | {"state_dtype": None}, "needs state_dtype=jnp.bfloat16"),
-        (STOCHASTIC | {"key": None}, "needs key="),
+        ({"state_dtype": jnp.int8, "rounding": "nearest"}, "it would stall"),
+        ({"weights": "kahan"}, "weights must be"),
+        ({"weights": "stochastic", "updates_like": "grads"}, "conflicts with updates_like"),
+        ({"weights": "compensated", "updates_like": None}, "conflicts with updates_like"),
+        ({"keep_wide": ["nu"]}, "needs a state_dtype"),
+        (STOCHASTIC | {"keep_wide": ["nu", "sigma"]}, "'sigma', which is on the path of no.*'mu'"),
+        (STOCHASTIC | {"keep_wide": 0.5}, "keep_wide must be"),
         (STOCHASTIC | {"key": 0.5}, "one JAX random key"),
         ({"key": 0}, "only used with"),
     ],

@@ -1,0 +1,130 @@
+import gc
+import inspect
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from support import assert_close, bf16, compilations, f32, mesh_of, put, recorded_warnings
+
+import stable_state as ss
+
+jits = pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])
+
+
+def report(function, *args, **kwargs):
+    with pytest.warns(ss.DriftWarning) as caught:
+        function(*args, **kwargs)
+    (warning,) = caught
+    assert warning.filename == __file__
+    return warning.message
+
+
+@jits
+@pytest.mark.parametrize(
+    ("second", "change"),
+    [
+        (lambda: jnp.ones(4, bf16), "dtype"),
+        (lambda: jnp.full(4, 1.0), "weak_type"),
+        (lambda: jnp.ones(3), "shape"),
+        (lambda: put(jnp.ones(4), mesh_of(), "d"), "placement"),
+        (lambda: [jnp.ones(4)], "structure"),
+    ],
+)
+def test_names_the_argument_and_the_change(jit, second, change):
+    step = ss.watch(jit(lambda w, *rest, batch: w + jnp.asarray(batch["x"]).sum()))
+    for _ in range(2):
+        step(f32(0), f32(1), batch={"x": jnp.ones(4)})
+    warning = report(step, f32(0), f32(1), batch={"x": second()})
+    assert [(d.path, d.changes) for d in warning.drifts] == [("batch['x']", (change,))]
+    assert "own earlier output" not in str(warning)
+    step(f32(0), f32(1), batch={"x": second()})
+
+
+def test_a_static_value_is_named_and_a_traced_one_is_not():
+    step = ss.watch(jax.jit(lambda x, rate, size, mode: x[:size] * rate, static_argnums=(2, 3)))
+    step(jnp.ones(4), 0.5, 2, "train")
+    assert "size   2 -> 3" in str(warning := report(step, jnp.ones(4), 0.25, 3, "train"))
+    assert [drift.path for drift in warning.drifts] == ["size"]
+    assert "'train' -> 'test'" in str(report(step, jnp.ones(4), 0.125, 3, "test"))
+
+
+def test_a_python_scalar_under_filter_jit():
+    step = ss.watch(eqx.filter_jit(lambda x, rate: x * rate))
+    step(jnp.ones(2), 0.5)
+    assert "rate   0.5 -> 0.25" in str(report(step, jnp.ones(2), 0.25))
+
+
+@jits
+@pytest.mark.parametrize("calls_between", [0, 2])
+def test_names_the_line_when_its_own_output_made_the_change(jit, calls_between):
+    def step(params, stats, grads):
+        average = 0.5 * stats["average"] + grads
+        return 0.0, {"average": average}, params
+
+    watched, start = ss.watch(jit(step)), {"average": jnp.zeros(2, bf16)}
+    for _ in range(1 + calls_between):
+        _, stats, params = watched(jnp.ones(2), start, jnp.ones(2))
+    message = str(report(watched, params, stats, jnp.ones(2)))
+    assert "own earlier output" in message
+    assert f"test_watch.py:{step.__code__.co_firstlineno + 1} " in message
+    assert "by the argument grads (float32[2])" in message
+
+
+def test_a_python_zero_that_comes_back_as_an_array():
+    step = ss.watch(jax.jit(lambda total, x: total + x))
+    assert "total + x" in str(report(step, step(0.0, f32(1)), f32(1)))
+
+
+def test_raising_spares_a_donated_argument_and_raises_again():
+    step = ss.watch(jax.jit(lambda w: w + 1, donate_argnums=0), on_drift="raise")
+    first, second = jnp.ones(2), jnp.ones(3)
+    step(first)
+    for _ in range(2):
+        with pytest.raises(ss.DriftError, match=r"w   float32\[2\] -> float32\[3\]"):
+            step(second)
+    assert (first.is_deleted(), second.is_deleted()) == (True, False)
+
+
+def test_a_jit_that_is_made_on_each_call():
+    step = ss.watch(lambda x: jax.jit(lambda y: y + 1)(x))
+    step(f32(1))
+    assert "made anew on each call" in str(report(step, f32(1)))
+
+
+def test_changes_nothing_about_the_function():
+    def double(x, *, times=2):
+        """Doubles."""
+        return x * times
+
+    class Holder:
+        method = ss.watch(jax.jit(lambda self, x: x + 1, static_argnums=0))
+
+    watched, x = ss.watch(jitted := jax.jit(double)), jnp.ones(2)
+    jitted(x)
+    with compilations() as compiled, recorded_warnings() as caught:
+        doubled = watched(x)
+    assert (compiled, caught) == ([], [])
+    assert_close(doubled, 2)
+    assert (watched.__name__, watched.__doc__) == ("double", "Doubles.")
+    assert inspect.signature(watched) == inspect.signature(double)
+    assert watched.lower(x).as_text() == jitted.lower(x).as_text()
+    assert Holder().method(1) == 2
+    assert_close(jax.jit(jax.grad(watched))(1.0), 2)
+
+
+@jits
+def test_keeps_no_array_alive(jit):
+    step, x = ss.watch(jit(lambda x: x + 1)), jnp.ones(2)
+    references = [weakref.ref(x), weakref.ref(step(x))]
+    del x
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="must be callable"):
+        ss.watch(3)
+    with pytest.raises(ValueError, match="'warn' or 'raise'"):
+        ss.watch(abs, on_drift="cast")
