@@ -55,15 +55,17 @@ def compiled_operations():
     return [f"{bare.total()} ops", *("same" if o == bare else f"{o.total()} ops" for o in others)]
 
 
-def tracing(dtype, rate=1e-3):
+def tracing(dtype, *, compiling=False):
     params = leaves(300, dtype=dtype)
 
     def rival(wrap):
-        tx = wrap(optax.adam(rate))
-        state = tx.init(params)
-        return lambda: jax.make_jaxpr(lambda *args: tx.update(*args))(params, state, params)
+        tx = wrap(optax.adam(1e-3))
+        arguments, update = (params, tx.init(params), params), jax.jit(lambda *a: tx.update(*a))
+        if compiling:
+            return lambda: bool(update.lower(*arguments).compile())
+        return lambda: bool(update.trace(*arguments))
 
-    return race(each_wrapper(rival), rounds=15)
+    return race(each_wrapper(rival), rounds=5 if compiling else 11)
 
 
 def eager_update(dtype):
@@ -110,32 +112,12 @@ def first_lbfgs_steps():
     return race(each_wrapper(rival), rounds=9)
 
 
-def narrow_adam(param_dtype):
-    """Compiled, donating Adam steps with float32, `astype`d bf16 and stochastic bf16 state."""
-    adam, grads = optax.adam(1e-3), leaves(16, (1024, 1024))
-    stochastic = ss.stabilize(adam, state_dtype=bf16, rounding="stochastic", key=0)
-    for tx, state_dtype in (adam, f32), (with_astype(adam), bf16), (stochastic, bf16):
-        params = leaves(16, (1024, 1024), param_dtype)
-        state = tx.init(leaves(16, (1024, 1024), state_dtype))
-        step = jax.jit(apply(tx), donate_argnums=(0, 1)).lower(params, state, grads).compile()
-        yield step, [params, state], grads
-
-
-def narrow_adam_time(param_dtype):
-    def advance(step, carry, grads):
-        carry[:] = step(*carry, grads)
-        return carry
-
-    runs = [partial(advance, *setup) for setup in narrow_adam(param_dtype)]
-    return race([lambda run=run: run for run in runs], rounds=25, repeats=3)
-
-
-def narrow_adam_memory():
-    baseline, *others = (
-        sum(x.nbytes for x in jax.tree.leaves(state)) + step.memory_analysis().temp_size_in_bytes
-        for step, (_, state), _ in narrow_adam(f32)
-    )
-    return [f"{baseline / 2**20:.0f} MiB", *(f"{size / baseline:.2f}x" for size in others)]
+def watched_step():
+    """A step of about a millisecond, that takes and returns 100 leaves."""
+    params = leaves(100, (64, 64))
+    step = jax.jit(lambda params: jax.tree.map(jnp.sin, params))
+    rivals = [lambda f=f: lambda: jax.block_until_ready(f(params)) for f in (step, ss.watch(step))]
+    return race([rivals[0], None, rivals[1]], rounds=100, repeats=30)
 
 
 def layers(values):
@@ -163,22 +145,16 @@ def scaling(function, arrange=layers):
 
 
 ALL = {
-    "Compiled step when nothing drifts": (compiled_operations, "same", "same"),
-    "Tracing `update`, 300 leaves": (partial(tracing, f32), "1.15x", "1.02x"),
-    "Tracing `update`, 300 bf16 leaves": (partial(tracing, bf16), "1.15x", "1.02x"),
-    "Tracing `update`, 300 bf16 leaves, custom schedule": (
-        partial(tracing, bf16, lambda step: 1e-3),
-        "1.15x",
-        "1.02x",
-    ),
-    "Eager `update`, 30 leaves": (partial(eager_update, f32), "1.15x", "1.02x"),
-    "Eager `update`, 30 bf16 leaves": (partial(eager_update, bf16), "1.15x", "1.02x"),
-    "Repeated eager `scan` call": (eager_scan, "1.25x", "1.05x"),
-    "First three jitted L-BFGS steps": (first_lbfgs_steps, "0.6x", "0.5x"),
-    "Adam step, stochastic bf16 state": (partial(narrow_adam_time, f32), "1.5x", "1.0x"),
-    "Adam step, bf16 state and weights": (partial(narrow_adam_time, bf16), "1.5x", "1.0x"),
-    "Memory of the Adam step": (narrow_adam_memory, "0.7x", "0.5x"),
-    "`diff`, 100,000 leaves against 10,000": (partial(scaling, ss.diff), "12x", "10x"),
-    "`diff`, the same in one flat dict": (partial(scaling, ss.diff, one_dict), "12x", "10x"),
-    "`cast_like`, 100,000 leaves against 10,000": (partial(scaling, ss.cast_like), "12x", "10x"),
+    "Compiled step when nothing drifts": compiled_operations,
+    "Tracing `update`, 300 leaves": partial(tracing, f32),
+    "Tracing `update`, 300 bf16 leaves": partial(tracing, bf16),
+    "Tracing and compiling `update`, 300 bf16 leaves": partial(tracing, bf16, compiling=True),
+    "Eager `update`, 30 leaves": partial(eager_update, f32),
+    "Eager `update`, 30 bf16 leaves": partial(eager_update, bf16),
+    "Repeated eager `scan` call": eager_scan,
+    "A step of 100 leaves under `watch`": watched_step,
+    "First three jitted L-BFGS steps": first_lbfgs_steps,
+    "`diff`, 100,000 leaves against 10,000": partial(scaling, ss.diff),
+    "`diff`, the same in one flat dict": partial(scaling, ss.diff, one_dict),
+    "`cast_like`, 100,000 leaves against 10,000": partial(scaling, ss.cast_like),
 }

@@ -59,7 +59,7 @@ def solve(name, optimizer, model, sample, steps, tolerance):
             model=eqx.apply_updates(c.model, updates),
             opt_state=opt_state,
             key=key,
-            # This makes the float32 history float64, and the loop casts it back.
+            # This makes the float32 history float64, so the loop starts it that way.
             losses=jnp.where(jnp.arange(steps) == c.step, value, c.losses),
             tracked=c.tracked.at[c.step].set(c.model.layers[-1].bias[0]),
             last_finite=jax.tree.map(keep_if_finite, c.model, c.last_finite),
@@ -68,7 +68,7 @@ def solve(name, optimizer, model, sample, steps, tolerance):
 
     losses, tracked = jnp.full(steps, jnp.nan, jnp.float32), jnp.full(steps, jnp.nan)
     start = Carry(0, model, tx.init(model), jax.random.key(1), losses, tracked, model, False)
-    end = ss.while_loop(lambda c: (c.step < steps) & ~c.stop, body, start)
+    end = ss.while_loop(lambda c: (c.step < steps) & ~c.stop, body, start, on_drift="widen")
     print(f"{name} stopped after {end.step} steps, at a loss of {end.losses[end.step - 1]:.2e}")
     return end.last_finite
 

@@ -57,6 +57,17 @@ def compare(title, train, tx, **options):
     print("  stabilize(tx):", train(ss.stabilize(tx, **options)))
 
 
+def fine_tune(tx):
+    def body(carry, _):
+        w, state = carry
+        updates, state = tx.update(jnp.ones_like(w), state, w)
+        return (optax.apply_updates(w, updates), state), None
+
+    w = jnp.ones(4096, jnp.bfloat16)
+    (w, _), _ = jax.lax.scan(body, (w, tx.init(w)), length=1000)
+    return f"moves the weights by {w.astype(float).mean() - 1:.3f}"
+
+
 if __name__ == "__main__":
     print(f"jax {jax.__version__}, optax {optax.__version__}")
     compare(
@@ -70,5 +81,12 @@ if __name__ == "__main__":
         "Adam on bf16 weights with float32 gradients, in lax.scan",
         adam_in_scan,
         optax.adam(0.1),
-        state_dtype=jnp.float32,
+        weights="compensated",
+    )
+    compare(
+        "1,000 steps of 1e-4 on bf16 weights",
+        fine_tune,
+        optax.adam(1e-4),
+        state_dtype=jnp.int8,
+        weights="compensated",
     )

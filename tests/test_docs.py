@@ -7,7 +7,7 @@ import sys
 import jax.numpy as jnp
 import optax
 import pytest
-from pages import ROOT, check_page
+from pages import NEED_FLAX, ROOT, check_page
 
 import stable_state as ss
 
@@ -16,9 +16,8 @@ FUNCTIONS = {name: f for name in ss.__all__ if inspect.isfunction(f := getattr(s
 FUNCTIONS |= {f"testing.{name}": getattr(ss.testing, name) for name in ss.testing.__all__}
 
 
-# The integrations page needs other libraries, and runs with their tests.
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text() and "integrations" not in p]
+    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text() and p not in NEED_FLAX]
 )
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_page(page):
@@ -38,16 +37,24 @@ def test_docstring(name):
 def test_the_api_page_has_the_signature(name):
     signature = inspect.signature(FUNCTIONS[name])
     plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    text = str(inspect.Signature(plain)).replace("'", '"')
+    text = str(inspect.Signature(plain)).replace("'", '"').replace("Ellipsis", "...")
     assert f"`{name}{text}`" in (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    targets = re.findall(r"\]\(([\w./-]+)[)#]", (ROOT / page).read_text())
-    assert [
-        target for target in targets if not (ROOT / page).parent.joinpath(target).exists()
-    ] == []
+    def leads_somewhere(target):
+        file, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / file if file else ROOT / page
+        return path.exists() and (not anchor or anchor in anchors(path))
+
+    targets = re.findall(r"\]\(([\w./#-]+)\)", (ROOT / page).read_text())
+    assert [target for target in targets if not leads_somewhere(target)] == []
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_quickstart():
@@ -55,4 +62,5 @@ def test_quickstart():
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.count("stabilize(tx): reaches [ 1. -2.]") == 2
     assert "stabilize(tx): compiles once" in output
+    assert re.findall(r"moves the weights by (\S\S\S\S)", output) == ["0.00", "-0.1"]
     assert output.count("FAILS") == (3 if optax.__version__ == "0.2.4" else 2)

@@ -2,6 +2,8 @@ import ast
 
 from pages import ROOT
 
+import stable_state as ss
+
 SOURCES = [ast.parse(path.read_text()) for path in ROOT.glob("src/stable_state/**/*.py")]
 
 
@@ -11,6 +13,11 @@ def dependencies(tree):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_export_is_on_the_api_page():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in ss.__all__ if f"`{name}" not in page] == []
 
 
 def test_nothing_private_is_imported_from_a_dependency():

@@ -1,17 +1,21 @@
+import re
 import subprocess
 import sys
 
-from pages import ROOT, check_page
+import numpy as np
+import pytest
+from pages import NEED_FLAX, ROOT, check_page
 
 
 def run(example, *arguments):
-    """Each example checks its own result, and exits with an error if it is wrong."""
+    """The example's output. One that checks its own result exits with an error if it is wrong."""
     command = [sys.executable, ROOT / "examples" / example, *arguments]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def test_the_integrations_page():
-    check_page("docs/integrations.md")
+@pytest.mark.parametrize("page", NEED_FLAX)
+def test_page(page):
+    check_page(page)
 
 
 def test_the_physics_informed_solver():
@@ -23,4 +27,14 @@ def test_the_physics_informed_solver():
 
 def test_training_on_digits(tmp_path):
     assert "stochastic bf16" in run("precision.py", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_few_steps_of_fine_tuning(tmp_path):
+    only = "--only", "float32", "int8-compensated"
+    output = run("finetune.py", "--steps", "4", "--plot", tmp_path / "plot.png", *only)
+    wide, narrow = np.array(re.findall(r"loss (\S+) -> (\S+) .* peak +(\d+)", output), float)
+    assert wide[1] < wide[0] == narrow[0]
+    assert narrow[1] < narrow[0]
+    assert narrow[2] < wide[2]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -16,7 +16,7 @@ from stable_state._codecs import fields
 
 # Arrays the size of the model that stay wide, and why.
 UNSAFE = {
-    "a difference of two of them turns negative": "ScaleByRStdDevState ScaleByRStdDevWithCountState",
+    "a difference of the two turns negative": "ScaleByRStdDevState ScaleByRStdDevWithCountState",
     "a sum that resets, or a sum of squared differences": "MultiStepsState ApplyEvery "
     "AccumulateAvgUpdatesState PerElementMeanAndSumSqDiffGradsState",
     "the weights are computed from them, so their noise is the weights'": "MadgradState COCOBState",

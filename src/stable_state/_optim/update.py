@@ -96,12 +96,12 @@ def _in_turns(plan: Plan, stored: PyTree, frozen: Frozen, residuals: PyTree) -> 
 def _inner_update(call: Call, options: Options) -> tuple[Result, Call]:
     try:
         return run_update(call, allow_promotion=options.on_drift != "raise")
-    except DriftError:
-        raise
     except (TypeError, ValueError) as error:
         if "smallest normal float16" in str(error):
             error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) cures this.")
-        elif cause := gradients_without_state(call.grads, call.state, call.params):
+        # Arithmetic on `None`, or trees that do not match, raise exactly these.
+        plain = type(error) in (TypeError, ValueError)
+        if plain and (cause := gradients_without_state(call.grads, call.state, call.params)):
             raise cause from error
         raise
 

@@ -1,0 +1,88 @@
+"""A sample of optax's own tests, from its wheel, with every optimizer that they build wrapped."""
+
+import functools
+import inspect
+import re
+import sys
+import unittest
+
+import optax
+import pytest
+
+import stable_state as ss
+
+MODULES = """_src.alias_test _src.lookahead_test _src.transform_test experimental._aggregating_test
+    schedules._inject_test transforms._accumulation_test transforms._combining_test
+    transforms._conditionality_test transforms._freezing_test transforms._masking_test
+    transforms._monitoring_test""".split()  # noqa: SIM905
+MOST_CASES = 12  # of one parameterized test
+
+# The tests that a wrapped optimizer is meant to fail with `DriftError`, and why.
+INTEGERS = "its parameters are integers, which are frozen and have no state to train with"
+REFUSALS = {
+    "LookaheadTest.test_lookahead_state_reset": "resetting turns a boolean into an integer",
+    "MonitoringTest.test_monitor": "the measurements are missing from the initial state",
+    "ExtraArgsTest.test_extra_args": INTEGERS,
+    "PartitionTest.test_extra_args": INTEGERS,
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+
+
+def sample():
+    cases = {}
+    for name in MODULES:
+        for suite in unittest.defaultTestLoader.loadTestsFromName(f"optax.{name}"):
+            for case in suite:
+                cases.setdefault(family(case), []).append(case)
+    return [case for group in cases.values() for case in group[:: -(-len(group) // MOST_CASES)]]
+
+
+def family(case):
+    """The test's name without its parameters."""
+    return (
+        f"{type(case).__name__}.{re.sub(r'[0-9]+$', '', case.id().split()[0].rpartition('.')[2])}"
+    )
+
+
+@pytest.fixture(scope="module")
+def wrapped():
+    """Makes optax's factories wrap what they return to a test."""
+
+    def wrapping(factory):
+        @functools.wraps(factory)
+        def make(*args, **kwargs):
+            tx = factory(*args, **kwargs)
+            by_a_test = sys._getframe(1).f_globals["__name__"].endswith("_test")
+            wrap = by_a_test and isinstance(tx, optax.GradientTransformation)
+            return ss.stabilize(tx) if wrap else tx
+
+        return make
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("optax") and not name.endswith("_test"):
+                for attribute, value in list(vars(module).items()):
+                    returns = str(getattr(value, "__annotations__", {}).get("return"))
+                    if inspect.isfunction(value) and re.search(
+                        "GradientTransf|Aggregator", returns
+                    ):
+                        patch.setattr(module, attribute, wrapping(value))
+        yield
+
+
+@pytest.mark.parametrize(
+    "case", sample(), ids=lambda case: case.id().split()[0].removeprefix("optax.")
+)
+def test_optax(case, wrapped):
+    try:
+        unittest.TestSuite([case]).debug()
+    except ss.DriftError:
+        if family(case) not in REFUSALS:
+            raise
+
+
+def test_each_listed_refusal_happens(wrapped):
+    for name in REFUSALS:
+        with pytest.raises(ss.DriftError):
+            unittest.TestSuite(case for case in sample() if family(case) == name).debug()
