@@ -18,12 +18,10 @@ MODULES = """_src.alias_test _src.lookahead_test _src.transform_test experimenta
 MOST_CASES = 12  # of one parameterized test
 
 # The tests that a wrapped optimizer is meant to fail with `DriftError`, and why.
-INTEGERS = "its parameters are integers, which are frozen and have no state to train with"
 REFUSALS = {
     "LookaheadTest.test_lookahead_state_reset": "resetting turns a boolean into an integer",
     "MonitoringTest.test_monitor": "the measurements are missing from the initial state",
-    "ExtraArgsTest.test_extra_args": INTEGERS,
-    "PartitionTest.test_extra_args": INTEGERS,
+    "ExtraArgsTest.test_extra_args": "it trains integer parameters, which are frozen",
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")

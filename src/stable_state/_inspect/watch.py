@@ -30,6 +30,7 @@ def watch(function: Function, *, on_drift: Literal["warn", "raise"] = "warn") ->
         on_drift: `"warn"` gives a `DriftWarning`. `"raise"` raises `DriftError`, before the new
             program runs, so that no donated argument is lost.
 
+    >>> import jax
     >>> double = ss.watch(jax.jit(lambda x: 2 * x), on_drift="raise")
     >>> double(jnp.ones(2))
     Array([2., 2.], dtype=float32)
