@@ -139,6 +139,15 @@ def test_a_derivative_passes_through_the_rounding(weights):
     assert_close(jax.grad(after)(1e-3), -3)
 
 
+@protected
+@halves
+def test_under_strict_promotion(options, dtype):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        w = jnp.ones((2, 2), dtype)
+        end, _ = trained(ss.stabilize(optax.sgd(0.25, 0.5), **options), w, w, 1)
+    assert_close(end, 0.75)
+
+
 @protections
 def test_params_are_required(weights):
     tx, w = ss.stabilize(optax.sgd(0.1), weights=weights), jnp.ones(2, bf16)

@@ -75,6 +75,12 @@ def test_widening_changes_no_value(start, operand):
         assert settle(lambda c: c * operand, start).astype(f32) == f32(start)
 
 
+def test_a_python_float_that_the_step_replaces_with_a_narrow_one():
+    assert_same_bits(ss.settle(lambda _: bf16(1), 0.5), bf16(0.5))
+    with pytest.warns(ss.PrecisionWarning, match="which is rounded"):
+        assert_same_bits(ss.settle(lambda _: bf16(1), 0.1), bf16(0.1))
+
+
 def test_an_integer_that_no_float_holds(monkeypatch):
     settle = lambda n: ss.settle(lambda c: c * f32(1), n)
     with pytest.raises(Exception, match="rounded an integer"):

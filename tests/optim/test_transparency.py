@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from catalogue import OPTIMIZERS
 from support import (
     INT8,
     PROTECTED,
@@ -166,6 +167,23 @@ def test_filter_grads_gradients_fit_an_unfiltered_model(options, start, passed):
     assert (new.scale, new.dropout, type(new.scale)) == (2.0, model.dropout, float)
     assert not ss.diff(state, new_state)
     assert_close(new.weight, 0.95 - 0.1 * (grads.weight > 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, INT8])
+@pytest.mark.parametrize("name", ["flatten", "lbfgs", "muon", "schedule_free_adamw", "labelled"])
+def test_an_unfiltered_model_under_optimizers_that_are_not_elementwise(options, name):
+    model = eqx.nn.Linear(2, 2, key=jax.random.key(0)), eqx.nn.Dropout(0.5)
+    loss = lambda m: jnp.sum(m[0](jnp.ones(2)) ** 2)
+    by_kind = lambda m: jax.tree.map(lambda x: "train" if eqx.is_array(x) else "freeze", m)
+    labelled = optax.multi_transform(
+        {"train": optax.adam(0.01), "freeze": optax.set_to_zero()}, by_kind
+    )
+    tx = ss.stabilize(labelled if name == "labelled" else OPTIMIZERS[name](0.01), **options)
+    value, grads = eqx.filter_value_and_grad(loss)(model)
+    extra = {"value": value, "grad": grads, "value_fn": loss} if name == "lbfgs" else {}
+    new = eqx.apply_updates(model, tx.update(grads, tx.init(model), model, **extra)[0])
+    assert new[1] == model[1]
+    assert loss(new) < value
 
 
 def test_a_traced_dropout_rate_is_not_trained():

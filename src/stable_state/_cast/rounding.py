@@ -39,7 +39,8 @@ def stochastic(x: Floats, stream: Stream, dtype: DType) -> Floats:
         return lax.bitcast_convert_type(_noisy_bits(x, stream) & _UPPER_HALF, jnp.float32)
     gap = spacing(x, dtype)
     below = jnp.floor(abs(x) / gap)
-    chosen = jnp.copysign((below + (uniform(x, stream) < abs(x) / gap - below)) * gap, x)
+    up = uniform(x, stream) < abs(x) / gap - below
+    chosen = jnp.copysign(jnp.where(up, below + 1, below) * gap, x)
     return jnp.where(abs(x) < float(jnp.finfo(dtype).max), chosen, x)
 
 

@@ -54,7 +54,9 @@ def quantize(x: Float[Array, "*shape"], stream: Stream | None, blocks: Shape) ->
     # Adding to the exponent turns infinity and NaN negative, so they set no block's top.
     top, sign = block_maxima([magnitude + (1 << 23), bits.astype(jnp.uint32)], blocks)
     top = jnp.clip(top - (1 << 23), 0, _LARGEST)
-    scales = 2 * ((top + (1 << _COARSE) - 1) >> _COARSE) + (sign > np.uint32(1 << 31))
+    scales = 2 * ((top + (1 << _COARSE) - 1) >> _COARSE) + jnp.where(
+        sign > np.uint32(1 << 31), 1, 0
+    )
     grid = _Grid.of(spread(scales, value))
 
     above_knee = jnp.minimum(magnitude, _LARGEST) - grid.knee
@@ -63,7 +65,7 @@ def quantize(x: Float[Array, "*shape"], stream: Stream | None, blocks: Shape) ->
     code = ((above_knee + (noise << (shift - 16))) >> shift) + grid.knee_code
     # Without a sign nothing above zero may round to zero: it could be a divisor.
     code = jnp.clip(code, 1 - grid.signed, grid.infinite - 1)
-    code = jnp.where(magnitude >= _INFINITY, grid.infinite + (magnitude > _INFINITY), code)
+    code = jnp.where(magnitude >= _INFINITY, grid.infinite + jnp.sign(magnitude - _INFINITY), code)
     code = jnp.where(magnitude == 0, 0, code | ((bits >> 31) & (grid.signed << 7)))
     return Quantized(
         int8_codes=marked_like(code.astype(jnp.int8), x),

@@ -15,8 +15,9 @@ from .._core.joins import join_shapes, join_varying, python_zero
 from .._core.rules import only_strengthened
 from .._core.tracing import Trace, trace
 from .._core.trees import by_path, none_paths, one_level, with_leaves
-from .._core.types import Kind, Leaf, LeafType, aval_of, type_of
-from .._report.errors import DriftError, Suspect, check_callable, drift_error
+from .._core.types import Kind, Leaf, LeafType, aval_of, is_half, type_of
+from .._report.errors import DriftError, Suspect, check_callable, drift_error, warn_precision
+from .._report.text import join_truncated
 from .._step.calling import Step, StepCall
 from .._step.widening import inside_settle
 from .widening import holding, widened, wider_dtypes
@@ -28,7 +29,7 @@ _MOST_WIDENINGS = 12
 
 
 def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Carry:
-    """Widens `carry` as little as it can, until `step` needs no cast. No value changes.
+    """Widens `carry` as little as it can, until `step` needs no cast and no value is lost.
 
     Dtypes, weak types, shapes and varying axes are widened, and the `None` slots and dict
     keys that the step fills become zeros. The step is only traced. Nothing is narrowed, so a
@@ -57,6 +58,8 @@ def _fixed_point(call: Suspect) -> PyTree:
     carry, *args = call.arguments
     given = by_path(carry)
     nodes = {keys[:i] for keys in (*given, *none_paths(carry), ()) for i in range(len(keys) + 1)}
+    types = {keys: type_of(leaf) for keys, leaf in given.items() if aval_of(leaf)}
+    weak_floats = {keys for keys, own in types.items() if own.weak_type and own.kind == Kind.FLOAT}
     widenings: collections.Counter[KeyPath] = collections.Counter()
     while True:
         traced = trace(call.step, carry, *args)
@@ -72,7 +75,14 @@ def _fixed_point(call: Suspect) -> PyTree:
             grown = set(targets)
             carry = with_leaves(carry, {keys: t.struct() for keys, t in targets.items()})
         elif left := [d for d in drifts if not only_strengthened(d.after, d.before)]:
-            raise _never_settles(left, suspect)
+            # If the step insists on a dtype too narrow for a Python float, it is rounded after all.
+            rounded = [d for d in left if _to_half(d) and d.keys in weak_floats]
+            if not rounded:
+                raise _never_settles(left, suspect)
+            _warn_of_rounded_start(rounded)
+            grown = {drift.keys for drift in rounded}
+            weak_floats -= grown
+            carry = with_leaves(carry, {keys: traced.leaves[keys] for keys in grown})
         else:  # a leaf that is merely reset to a Python scalar is accepted by every loop
             return carry
         widenings.update(grown)
@@ -96,6 +106,18 @@ def _targets(
                 holding(target, given[drift.keys]) if drift.keys in given else target
             )
     return targets
+
+
+def _to_half(drift: Drift) -> bool:
+    return "dtype" in drift.changes and is_half(getattr(drift.after, "dtype", None))
+
+
+def _warn_of_rounded_start(drifts: list[Drift]) -> None:
+    leaves = join_truncated([f"{drift.path} ({drift.after})" for drift in drifts], 5)
+    warn_precision(
+        "the step returns a dtype that may not hold the initial value, which is rounded: "
+        f"{leaves}. Start from a value of that dtype, or return a wider one."
+    )
 
 
 def _filled(old: PyTree, new: PyTree) -> PyTree:

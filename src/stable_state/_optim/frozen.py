@@ -22,9 +22,10 @@ from .masks import OwnLeaves
 
 
 def trainable(params: PyTree) -> PyTree:
-    if all(map(is_inexact, jax.tree.leaves(params))):
+    """The float leaves. Python's become weak arrays, as many optimizers ask for a shape."""
+    if all(is_inexact(x) and not is_python_scalar(x) for x in jax.tree.leaves(params)):
         return params
-    return jax.tree.map(lambda leaf: leaf if is_inexact(leaf) else None, params)
+    return jax.tree.map(lambda leaf: _as_array(leaf) if is_inexact(leaf) else None, params)
 
 
 def default_grads(params: PyTree) -> PyTree:
@@ -34,8 +35,8 @@ def default_grads(params: PyTree) -> PyTree:
 
 def own_leaves(tree: PyTree) -> OwnLeaves:
     """What mask functions should see of the user's parameters, or failing those, gradients."""
-    numbers = {keys: x for keys, x in (by_path(_fast(tree)) | by_path(tree)).items() if aval_of(x)}
-    return OwnLeaves({keys: dtype_of(x) for keys, x in numbers.items() if is_inexact(x)}, numbers)
+    leaves = by_path(_fast(tree)) | by_path(tree)
+    return OwnLeaves({keys: leaf for keys, leaf in leaves.items() if aval_of(leaf)})
 
 
 class Frozen:
@@ -49,7 +50,7 @@ class Frozen:
         self._idle: list[KeyPath] = []
         leaves = jax.tree.leaves((grads, () if params is None else params), is_leaf=is_none)
         if not all(hasattr(leaf, "dtype") and is_inexact(leaf) for leaf in leaves):
-            self._idle = _idle_scalars(grads, state)
+            self._idle = _idle_scalars(grads, params, state)
             self._hide(grads, params)
 
     @property
@@ -63,7 +64,7 @@ class Frozen:
         """A tree of gradients, as the inner optimizer is to see it."""
         if any(map(_is_float0, jax.tree.leaves(tree))):
             tree = jax.tree.map(lambda leaf: None if _is_float0(leaf) else leaf, tree)
-        return _fill(tree, dict.fromkeys(self._idle, 0.0))
+        return _fill(tree, {keys: jnp.asarray(0.0) for keys in self._idle})
 
     def whole(self, params: PyTree) -> PyTree:
         """Puts the frozen leaves back, for the user's own functions."""
@@ -97,7 +98,7 @@ class Frozen:
                     self._zero_updates[keys] = param
         if untrainable:
             raise _make_it_a_float(untrainable)
-        shown = {keys: self._leaves.get(keys, 0.0) for keys in self._idle}
+        shown = {keys: jnp.asarray(self._leaves.get(keys, 0.0)) for keys in self._idle}
         self.params = with_leaves(params, dict.fromkeys(self._leaves) | shown)
 
 
@@ -113,17 +114,28 @@ def gradients_without_state(grads: PyTree, state: PyTree, params: PyTree) -> Dri
     return _make_it_a_float(drifts) if drifts else None
 
 
-def _idle_scalars(grads: PyTree, state: PyTree) -> list[KeyPath]:
-    """Where there is no gradient, but the state has a slot for a scalar."""
+def _idle_scalars(grads: PyTree, params: PyTree, state: PyTree) -> list[KeyPath]:
+    """Where there is no gradient, but `init` was given a float scalar."""
 
-    def is_slot(leaf: Leaf) -> bool:
-        return is_inexact(leaf) and not jnp.shape(leaf)
+    def is_scalar(leaf: Leaf) -> bool:
+        return is_inexact(leaf) and not type_of(leaf).shape
 
-    if not any(map(is_slot, jax.tree.leaves(state))):
+    if not any(map(is_scalar, jax.tree.leaves((state, params)))):
         return []
-    slots = _endings([keys for keys, x in by_path(state).items() if is_slot(x)])
+    given, missing = by_path(params), none_paths(grads)
+    scalars = [keys for keys in missing if is_scalar(given.get(keys))]
+    nodes = jax.tree.leaves_with_path(state, lambda node: isinstance(node, optax.MaskedNode))
+    masked = _endings([keys for keys, node in nodes if isinstance(node, optax.MaskedNode)])
+    slots = _endings([keys for keys, node in nodes if is_scalar(node)]) | (masked & set(scalars))
+    size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(grads) if is_inexact(leaf))
+    if any(getattr(node, "shape", ()) == (size + len(scalars),) for _, node in nodes):  # flattened
+        slots.update(scalars)
     slots -= _endings(none_paths(state))
-    return [keys for keys in none_paths(grads) if keys in slots]
+    return [keys for keys in missing if keys in slots]
+
+
+def _as_array(leaf: Leaf) -> Leaf:
+    return jnp.asarray(leaf) if is_python_scalar(leaf) else leaf
 
 
 def _endings(paths: list[KeyPath]) -> set[KeyPath]:

@@ -20,37 +20,37 @@ from .._cast.convert import astype
 from .._cast.dtypes import is_narrower
 from .._core.tracing import Failure, attempt
 from .._core.trees import by_path, none_paths, with_leaves
-from .._core.types import DType, Leaf, dtype_of
+from .._core.types import Leaf, dtype_of, is_python_scalar
 
 Mask = Callable[[PyTree], PyTree]
 Part = TypeVar("Part")
 
 
 class OwnLeaves(NamedTuple):
-    """By path: the dtypes of the user's floats, and the numbers that the optimizer is not shown."""
+    """The user's arrays and scalars, by path."""
 
-    dtypes: dict[KeyPath, DType | None]
-    hidden: dict[KeyPath, Leaf]
+    leaves: dict[KeyPath, Leaf]
 
     def shown_to(self, mask: Mask) -> Mask:
         def narrowed(keys: KeyPath, leaf: Leaf) -> Leaf:
-            own, seen = self.dtypes.get(keys), dtype_of(leaf)
-            promoted = own is not None and seen is not None and is_narrower(own, seen)
-            return astype(leaf, own) if own is not None and promoted else leaf
+            dtype, seen = dtype_of(self.leaves.get(keys)), dtype_of(leaf)
+            if dtype is None or seen is None or not is_narrower(dtype, seen):
+                return leaf
+            return astype(leaf, dtype)
 
         def shown(tree: PyTree) -> PyTree:
-            floats = jax.tree.map_with_path(narrowed, tree)
-            hidden = {keys: self.hidden[keys] for keys in none_paths(tree) if keys in self.hidden}
-            if not hidden:
-                return mask(floats)
+            arrays = jax.tree.map_with_path(narrowed, tree)
+            hidden = {keys: self.leaves[keys] for keys in none_paths(tree) if keys in self.leaves}
+            own = {keys: self.leaves.get(keys) for keys in by_path(tree)}
+            floats = with_leaves(arrays, {k: x for k, x in own.items() if is_python_scalar(x)})
+            if not hidden and floats is arrays:
+                return mask(arrays)
             whole = attempt(lambda: mask(with_leaves(floats, hidden)))
             # A frozen leaf's own verdict only shapes the state's tree. It is what the mask
             # says of `None`, if anything, as in every saved state.
-            partial = attempt(lambda: mask(floats))
-            if isinstance(whole, Failure):
-                if isinstance(partial, Failure):
-                    raise whole.error
-                return partial
+            partial = attempt(lambda: mask(floats)) if hidden else whole
+            if isinstance(whole, Failure):  # it may be written for float arrays alone
+                return mask(arrays) if isinstance(partial, Failure) else partial
             verdicts = {} if isinstance(partial, Failure) else by_path(partial)
             return with_leaves(whole, {keys: verdicts.get(keys) for keys in hidden})
 

@@ -20,7 +20,7 @@ from .._core.joins import join_varying
 from .._core.rules import refusal_of
 from .._core.trees import counterparts
 from .._core.types import FLOAT32, DType, Kind, Leaf, LeafType, Optimizer, dtype_of, is_half
-from .._report.errors import DriftError, DriftWarning, Suspect, drift_message, warn
+from .._report.errors import DriftWarning, Suspect, drift_message, warn
 from .._step.widening import caller_can_vary, caller_is_settle
 from .calls import Call
 from .cautions import warn_of_flushed_updates
