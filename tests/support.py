@@ -113,6 +113,21 @@ def iterate(step, carry, steps):
     return jax.lax.fori_loop(0, steps, lambda _, c: step(c), carry)
 
 
+@jax.tree_util.register_pytree_node_class
+class Strict:
+    """A container that takes nothing but arrays."""
+
+    def __init__(self, value):
+        self.value = jnp.asarray(value)
+
+    def tree_flatten(self):
+        return (self.value,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
 def fixed_step(tx, grads):
     def step(carry):
         updates, state = tx.update(grads, carry[1], carry[0])

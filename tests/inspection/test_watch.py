@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from support import assert_close, bf16, compilations, f32, mesh_of, put, recorded_warnings
+from support import Strict, assert_close, bf16, compilations, f32, mesh_of, put, recorded_warnings
 
 import stable_state as ss
 
@@ -121,6 +121,12 @@ def test_keeps_no_array_alive(jit):
     del x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_container_that_takes_nothing_but_arrays():
+    step = ss.watch(jax.jit(lambda box: box.value + 1))
+    step(Strict(jnp.ones(2)))
+    assert "float32[2] -> float32[3]" in str(report(step, Strict(jnp.ones(3))))
 
 
 def test_bad_input():

@@ -13,6 +13,7 @@ from support import (
     INT8,
     PROTECTED,
     STOCHASTIC,
+    Strict,
     assert_close,
     assert_same_bits,
     bf16,
@@ -233,19 +234,6 @@ def test_a_function_that_needs_no_adapting_is_itself(options):
     )
     first_update(ss.stabilize(spy, **options), jnp.ones(2), jnp.ones(2), value_fn=jnp.sum)
     assert seen[-1] is jnp.sum
-
-
-@jax.tree_util.register_pytree_node_class
-class Strict:
-    def __init__(self, value):
-        self.value = jnp.asarray(value)
-
-    def tree_flatten(self):
-        return (self.value,), None
-
-    @classmethod
-    def tree_unflatten(cls, _, children):
-        return cls(*children)
 
 
 @eager_and_jit

@@ -65,10 +65,6 @@ class Failure:
 
     error: Exception
 
-    def without_frames(self) -> "Failure":
-        """Only the class of the error is kept, so that its frames' tracers are let go."""
-        return Failure(Exception.__new__(type(self.error)))
-
 
 def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
     """The one place that catches any exception. Each caller says what a failure means.

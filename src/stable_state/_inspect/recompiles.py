@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import jax
 from jax.core import Tracer
-from jax.tree_util import DictKey, KeyPath
+from jax.tree_util import DictKey, KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._blame.causes import Cause, Operand, find_causes
 from .._cast.placement import placement
 from .._core.diff import Drift
-from .._core.tracing import Failure, Trace, abstract, try_trace
+from .._core.tracing import Failure, Trace, abstract, attempt, try_trace
 from .._core.trees import by_path, key_name, with_leaves
 from .._core.types import Leaf, is_concrete, is_python_scalar
 from .._report.errors import changed_in
@@ -43,7 +43,7 @@ class Arguments:
         named = dict(zip(names, args, strict=True)) | kwargs
         leaves = by_path(named)
         arrays = {keys: x for keys, x in leaves.items() if is_concrete(x)}
-        types = jax.tree.map(lambda x: x if is_python_scalar(x) else abstract(x), named)
+        types = {name: _types(argument) for name, argument in named.items()}
         return cls(
             Seen(types, {keys: placement(x) for keys, x in arrays.items()}),
             {keys: weakref.ref(x) for keys, x in arrays.items()},
@@ -181,10 +181,17 @@ def _block(record: Record) -> str:
     else:
         notes = ["pass it in one type and place each time: stable_state.cast_like does that"]
     line = f"{shorten(drift.path, 2000)}   {drift.before} -> {drift.after}"
-    aspects = ", ".join(change.replace("_", " ") for change in drift.changes).replace(
-        "static", "static value"
-    )
+    words = {"static": "static value"}
+    aspects = ", ".join(words.get(change, change.replace("_", " ")) for change in drift.changes)
     return "\n".join([f"  {line}   ({aspects})", *(f"      {note}" for note in notes)])
+
+
+def _types(argument: PyTree) -> PyTree:
+    """A container that takes nothing but arrays is remembered as a dict of its leaves."""
+    items, treedef = jax.tree.flatten_with_path(argument)
+    leaves = {keys: x if is_python_scalar(x) else abstract(x) for keys, x in items}
+    types = attempt(lambda: treedef.unflatten(leaves.values()))
+    return {keystr(k): x for k, x in leaves.items()} if isinstance(types, Failure) else types
 
 
 def _named(drift: Drift) -> Drift:

@@ -8,7 +8,7 @@ shows statistics that have to stay positive definite.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +23,18 @@ from .._codecs.plan import is_stored_apart
 from .._codecs.states import PrecisionState, is_wrapper
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_path
-from .._core.types import BFLOAT16, FLOAT32, Leaf, Optimizer, aval_of, dtype_of, is_half, is_inexact
+from .._core.types import FLOAT32, Leaf, Optimizer, dtype_of, is_half, is_inexact
 from .._optim.frozen import default_grads
+from .._optim.options import Options
 from .._optim.stabilize import stabilize, stabilized
 from .mixes import Keywords, Mix, extra_arguments
+from .samples import gradients, small_copy
 
 _STEPS = 1000  # in each window
 # For each window: the mean gradient, the independent noise, and the correlated noise.
 _WINDOWS = np.array([(1, 0.05, 0)] * 2 + [(1 / 8, 0.05 / 8, 0)] * 2 + [(0, 0, 1)], np.float32)
 _JUDGED_STATE = [1, 3]  # the ends of the two steady stretches
 _TOLERANCE = 0.2
-_TYPICAL_WEIGHT = 0.05  # for parameters that are given without values
 
 
 class Findings(NamedTuple):
@@ -44,16 +45,10 @@ class Findings(NamedTuple):
 
 def run_trial(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> Findings:
     """Weights are judged only as the user gave them."""
-    inner, keeps = tx, {}
-    if made := stabilized(tx):  # protection is judged apart, as it makes single updates coarse
-        inner, options = made
-        keeps = {
-            "state_dtype": options.narrow_dtype or options.compute_dtype,
-            "keep_wide": options.keep_wide,
-        }
-        keeps |= {"rounding": options.rounding} if options.narrow_dtype is not None else {}
-    own = stabilize(inner, updates_like=None, **keeps)
-    small = _small_copy(own, params, mix)
+    made = stabilized(tx)
+    inner = made.inner if made else tx
+    own = stabilize(inner, updates_like=None, **(_storage_of(made.options) if made else {}))
+    small = small_copy(own, params, mix)
     state = try_trace(own.init, small)
     if isinstance(state, Failure):
         return Findings()
@@ -87,6 +82,13 @@ def run_trial(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> Fi
     )
 
 
+def _storage_of(options: Options) -> dict[str, Any]:
+    """Protection is left out, and judged apart: it makes single updates coarse on purpose."""
+    if options.narrow_dtype is None:
+        return {"state_dtype": options.compute_dtype}
+    return {name: getattr(options, name) for name in ("state_dtype", "rounding", "keep_wide")}
+
+
 def _is_off(sums: Float[np.ndarray, "windows 5"], column: int, size: int) -> bool:
     """Whether in some window a step's length, or its part along float32's, is far from it."""
     want, along, length = sums[:, 0], sums[:, column], sums[:, column + 1]
@@ -113,7 +115,7 @@ def _run(
         return jnp.stack([jnp.sum(a * b) for a, b in pairs])
 
     def step(states: list[PyTree], inputs: tuple[Array, Array]) -> tuple[list[PyTree], PyTree]:
-        grads = treedef.unflatten(_gradients(like, *inputs))
+        grads = treedef.unflatten(gradients(like, *inputs))
 
         def loss(p: PyTree) -> Array:  # its gradient at `params` is `grads`
             trees = (jax.tree.leaves(default_grads(t)) for t in (p, params))
@@ -143,56 +145,6 @@ def _run(
     return jax.lax.scan(
         window, [own.init(params), exact.init(params)], (keys, jnp.asarray(_WINDOWS))
     )[1]
-
-
-def _gradients(like: list[Leaf], key: Array, sizes: Float[Array, "3"]) -> list[Array]:
-    """Leaves of one shape share a gradient, rounded to bfloat16 to be the same in any dtype."""
-
-    @functools.cache
-    def draw(shape: tuple[int, ...]) -> Array:
-        noise = correlated = jax.random.normal(key, shape, FLOAT32)
-        for axis, size in enumerate(shape):
-            rotation = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size)))[0]
-            mixing = (rotation * np.logspace(0, -2.5, size)).astype(np.float32)
-            correlated = jnp.moveaxis(jnp.tensordot(mixing, correlated, (1, axis)), 0, axis)
-        return nearest(sizes[0] + sizes[1] * noise + sizes[2] * correlated, BFLOAT16)
-
-    return [draw(x.shape).astype(x.dtype) for x in like]
-
-
-def _small_copy(tx: Optimizer, params: PyTree, mix: Mix) -> PyTree:
-    """Shrinks each axis, but not so far that the optimizer changes its state's layout."""
-    typed = mix.retyped_params(params)
-
-    def shrunk(most: int) -> PyTree:
-        def shrink(x: Leaf) -> Leaf:
-            if aval_of(x) is None:
-                return x
-            limits = [4] * (len(x.shape) - 2) * (most <= 16) + [most] * len(x.shape)
-            return jax.ShapeDtypeStruct(tuple(map(min, x.shape, limits)), x.dtype)
-
-        return jax.tree.map(shrink, typed)
-
-    def layout(tree: PyTree) -> list[bool] | None:
-        state = try_trace(lambda p: plain_state(tx.init(p)), tree)
-        if isinstance(state, Failure):
-            return None
-        return [getattr(leaf, "size", 1) == 1 for leaf in state.leaves.values()]
-
-    def filled(struct: Leaf, given: Leaf) -> Leaf:
-        if not is_inexact(struct):
-            return struct if aval_of(struct) is None else jnp.zeros(struct.shape, struct.dtype)
-        if not mix.as_given:
-            return jnp.ones(struct.shape, struct.dtype)
-        if isinstance(given, jax.ShapeDtypeStruct) or not getattr(
-            given, "is_fully_addressable", True
-        ):
-            return jnp.full(struct.shape, _TYPICAL_WEIGHT, struct.dtype)
-        return jnp.asarray(np.asarray(given)[tuple(map(slice, struct.shape))], struct.dtype)
-
-    whole = layout(typed)
-    structs = next((tree for tree in map(shrunk, (16, 128)) if layout(tree) == whole), typed)
-    return jax.tree.map(filled, structs, params)
 
 
 def _narrow_paths(state: PyTree) -> list[KeyPath]:

@@ -29,17 +29,20 @@ class Options:
 
     on_drift: OnDrift
     updates_like: UpdatesLike
-    state_dtype: DType | None
+    dtype_name: str | None  # by name, since to NumPy float64 equals `None`
     rounding: Rounding
     check_values: bool
     weights: Weights
     keep_wide: KeepWide
 
     @property
+    def state_dtype(self) -> DType | None:
+        return None if self.dtype_name is None else jnp.dtype(self.dtype_name)
+
+    @property
     def narrow_dtype(self) -> DType | None:
         """What the leaves that can bear it are stored in, if that is narrower than float32."""
-        narrow = self.state_dtype is not None and self.state_dtype in (BFLOAT16, INT8)
-        return self.state_dtype if narrow else None
+        return self.state_dtype if self.dtype_name in ("bfloat16", "int8") else None
 
     @property
     def protects_weights(self) -> bool:
@@ -84,7 +87,8 @@ def parse_options(
         noisy = dtype == INT8 or weights in ("stochastic", "compensated")
         rounding = "stochastic" if noisy else "nearest"
     wide = _parse_keep_wide(keep_wide)
-    options = Options(on_drift, updates_like, dtype, rounding, bool(check_values), weights, wide)
+    name = None if dtype is None else dtype.name
+    options = Options(on_drift, updates_like, name, rounding, bool(check_values), weights, wide)
     _check_together(options)
     if key is not None:
         if options.wrapper is None:

@@ -95,7 +95,8 @@ def _trace_apart(call: Call) -> Run | Failure:
     def arrays() -> dict[int, jax.Array]:
         result = attempt(call)
         if isinstance(result, Failure):
-            outcomes.append(result.without_frames())
+            # The error's frames hold tracers, so only its kind is kept.
+            outcomes.append(Failure(TypeError() if _may_be_dtypes(result) else Exception()))
             return {}
         leaves, treedef = jax.tree.flatten(result)
         traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
