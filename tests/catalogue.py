@@ -62,9 +62,7 @@ OPTIMIZERS = {
     "lbfgs_backtracking": lambda _: optax.lbfgs(
         linesearch=optax.scale_by_backtracking_linesearch(8, store_grad=True)
     ),
-    "masked": lambda rate: optax.chain(
-        optax.masked(optax.scale_by_adam(), {"kernel": True, "bias": False}), optax.scale(-rate)
-    ),
+    "masked": _around(optax.masked, {"kernel": True, "bias": False}),
     "mechanize": _around(contrib.mechanize),
     "momentum": lambda rate: optax.sgd(rate, momentum=0.9),
     "multi_steps": _around(optax.MultiSteps, 2),

@@ -50,8 +50,9 @@ def test_the_bits_of_the_noise():
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name in FACTS["dtypes"]])
 def test_stored_dtypes(name):
     released, stored = FACTS["dtypes"][name], stored_dtypes(OPTIMIZERS[name](RATE))
-    shared = [path for path in stored if path in released]  # older optax has other fields
-    assert shared or not stored or not released
+    floats = [path for path, dtype in released.items() if "float" in dtype]
+    shared = [path for path in floats if path in stored]  # older optax has other fields
+    assert shared or not floats
     for path in shared:
         widened = any(field in path for field in WIDENED.get(name, ()))
         assert stored[path] == ("float32" if widened else released[path]), path

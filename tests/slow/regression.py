@@ -31,7 +31,12 @@ RATES |= {"adagrad": 0.1, "lars": 0.1, "sm3": 0.1, "simplified_ademamix": 1e-4, 
 
 def losses(name, wrap, dtype=f32, slowed=1.0, steps=STEPS):
     """The mean noiseless loss over each sixth of the run."""
-    tx = wrap(OPTIMIZERS[name](slowed * RATES.get(name, 0.003)))
+    tx = OPTIMIZERS[name](slowed * RATES.get(name, 0.003))
+    if name == "masked":  # it hands the bias's gradient on as it is
+        tx = optax.chain(
+            tx, optax.masked(optax.sgd(slowed * 0.003), {"kernel": False, "bias": True})
+        )
+    tx = wrap(tx)
 
     def step(carry, key):
         inputs, noise = jax.random.normal(key, (2, 16, 32))

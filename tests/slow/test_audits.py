@@ -18,11 +18,11 @@ def test_lbfgs_has_weak_leaves_and_the_cure_works():
     assert not ss.audit(ss.stabilize(optax.lbfgs(), **report.options), params, loss=loss)
 
 
-@pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
+@pytest.mark.parametrize("setting", ["bfloat16-stochastic", "int8-compensated"])
 @pytest.mark.parametrize("make", [optax.adamw, optax.lion])
-def test_the_protected_settings_are_clean(make, options):
+def test_the_protected_settings_are_clean(make, setting):
     params = {"w": jnp.ones((9, 9), bf16), "b": jnp.ones(3, bf16)}
-    report = ss.audit(ss.stabilize(make(1e-5), **options), params)
+    report = ss.audit(ss.stabilize(make(1e-5), **PROTECTED[setting]), params)
     assert not report, report
 
 

@@ -30,7 +30,7 @@ from .._optim.stabilize import stabilize, stabilized
 from .mixes import Keywords, Mix, extra_arguments
 from .samples import gradients, small_copy
 
-_STEPS = 1000  # in each window
+_STEPS = 750  # in each window. The fall then comes halfway through a sum over 1,000 or 1,024
 # For each window: the mean gradient, the independent noise, and the correlated noise.
 _WINDOWS = np.array([(1, 0.05, 0)] * 2 + [(1 / 8, 0.05 / 8, 0)] * 2 + [(0, 0, 1)], np.float32)
 _JUDGED_STATE = [1, 3]  # the ends of the two steady stretches
