@@ -68,7 +68,7 @@ OPTIMIZERS = {
     "multi_steps": _around(optax.MultiSteps, 2),
     "noisy_sgd": _noisy_sgd,
     "polyak_sgd": lambda rate: optax.polyak_sgd(scaling=rate),
-    "reduce_on_plateau": _then(contrib.reduce_on_plateau()),
+    "reduce_on_plateau": _then(contrib.reduce_on_plateau(accumulation_size=50)),
     "sam": _around(contrib.sam, optax.sgd(RATE)),
 }
 

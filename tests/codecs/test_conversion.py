@@ -45,7 +45,7 @@ def after_one_step():
     return {name: fixed_step(tx, GRADS)((W, tx.init(W))) for name, tx in SETTINGS.items()}
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations(SETTINGS, 2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(SETTINGS, 2)))
 def test_every_setting_is_told_to_convert_and_converts(old, new, after_one_step):
     (w, state), tx = after_one_step[old], SETTINGS[new]
     with pytest.raises((ss.DriftError, ss.PrecisionWarning), match="convert_state"):

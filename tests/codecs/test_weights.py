@@ -186,6 +186,20 @@ def test_init_warns_once_of_unprotected_weights_that_have_state(tx, options, war
     assert ["weights=" in str(w.message) for w in caught] == [True] * warnings
 
 
+@protected
+@pytest.mark.parametrize("dtype", [bf16, f32])
+@pytest.mark.parametrize(
+    "tx",
+    [optax.contrib.dog(), optax.apply_if_finite(optax.contrib.mechanize(optax.adam(1.0)), 3)],
+    ids=["dog", "mechanic"],
+)
+def test_noisy_weights_warn_if_the_optimizer_measures_their_distance(tx, dtype, options):
+    with recorded_warnings() as caught:
+        ss.stabilize(tx, **options).init(jnp.ones(2, dtype))
+    noisy = options["weights"] == "stochastic" or options["state_dtype"] == jnp.int8
+    assert ["how far" in str(w.message) for w in caught] == [True] * (noisy and dtype == bf16)
+
+
 @narrow_state
 def test_updates_cast_down_to_float16_warn():
     tx, w = ss.stabilize(optax.adam(2e-8), state_dtype=f32), jnp.ones(2)

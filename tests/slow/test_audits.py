@@ -81,3 +81,11 @@ def test_the_recommended_setting_is_clean(tx, params):
     report = ss.audit(tx, params)
     assert report.rows[0].verdict != "crashes"
     assert not ss.audit(ss.stabilize(tx, **report.options or {}), params)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "stochastic"}], ids=["bare", "stochastic"])
+def test_an_optimizer_that_measures_distance_is_sent_to_compensated_weights(options):
+    bare, w = optax.contrib.dog(), jnp.ones(8, bf16)
+    report = ss.audit(ss.stabilize(bare, **options) if options else bare, w)
+    assert report.options == {"state_dtype": f32, "weights": "compensated"}
+    assert ss.audit(ss.stabilize(bare, **report.options), w).rows[0].sound

@@ -66,9 +66,9 @@ def is_lost(x: Leaf, target: DType) -> Flag:
         low, high = max(own.min, int(limits.min)), min(own.max, int(limits.max))
         lost = (x < xp.asarray(low, x.dtype)) | (x > xp.asarray(high, x.dtype))
         if kind_of(target) >= Kind.FLOAT and (digits := jnp.finfo(target).nmant + 1) < own.bits:
-            size = xp.abs(x).astype(f"u{x.dtype.itemsize}")
+            size = xp.maximum(xp.abs(x).astype(f"u{x.dtype.itemsize}"), 1)
             lowest_digit = size & (~size + 1)
-            lost |= (size != 0) & (size >> digits >= lowest_digit)
+            lost |= size >> digits >= lowest_digit
         return xp.any(lost)
     info = jnp.finfo(target)
     rounds_past_max = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)

@@ -1,9 +1,13 @@
-"""The fields of optax's states that bear narrow storage. Every other field stays wide.
+"""What optax's states can bear. A field that is not listed as narrow stays wide.
 
 Classes go by name, as older optax exports few of them. `tests/slow/test_tracking.py` holds each
-entry to a float32 run, and lists the fields that were found unsafe, with the reason.
+entry to a float32 run, and lists the classes that were found unsafe, with the reason.
 """
 
+import jax
+from jaxtyping import PyTree
+
+from .._core.trees import containers
 from .._core.types import BFLOAT16, INT8, DType
 
 _ANY_WIDTH = {
@@ -60,6 +64,14 @@ NESTING = {
 
 # Elementwise under these, though not shaped like a parameter: a history, or a projection.
 RESHAPING = {"ScaleByLBFGSState", "GaLoreState"}
+
+# These take their rate from how far the weights have moved, where rounding noise counts too.
+_MEASURING = {"DoGState", "DoWGState", "MechanicState", "ScaleByDistanceOverGradientsState"}
+
+
+def measures_distance(state: PyTree) -> bool:
+    classes = {c for outer in containers(jax.tree.structure(state)) for c in outer}
+    return any(is_optax_state(c) and c.__name__ in _MEASURING for c in classes)
 
 
 def is_optax_state(container: type) -> bool:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from .._codecs.fields import measures_distance
 from .._compat import enable_x64
 from .._core.diff import Drift
 from .._core.tracing import Failure, trace, try_trace
@@ -120,7 +121,13 @@ class _Subject:
             cure["weights"] = "stochastic"
         elif mix.as_given and made and made.options.weights:
             cure["weights"] = made.options.weights
+        if cure.get("weights") in ("stochastic", "compensated") and self._measures_distance(tx):
+            return {"state_dtype": jnp.float32, "weights": "compensated"}
         return cure
+
+    def _measures_distance(self, tx: Optimizer) -> bool:
+        traced = try_trace(stabilize(tx).init, self.params)
+        return not isinstance(traced, Failure) and measures_distance(traced.result)
 
 
 def _bytes_by_setting(tx: Optimizer, params: PyTree) -> dict[str, int]:

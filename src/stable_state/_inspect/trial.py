@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._cast.rounding import nearest
 from .._codecs.conversion import plain_state
+from .._codecs.fields import measures_distance
 from .._codecs.int8 import is_quantized
 from .._codecs.plan import is_stored_apart
 from .._codecs.states import PrecisionState, is_wrapper
@@ -55,9 +56,13 @@ def run_trial(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> Fi
     narrow = _narrow_paths(state.result)
     protected = (made and made.options.protects_weights) or _protects_inside(state.result)
     judged = mix.as_given and not protected
-    half = [keys for keys, x in by_path(small).items() if judged and is_half(dtype_of(x))]
+    all_half = [keys for keys, x in by_path(small).items() if is_half(dtype_of(x))]
+    half = all_half if judged else []
+    # The weights stand still in this run, so it cannot show what their noise does.
+    noisy = mix.as_given and made and made.options.shows_noisy_weights
+    misled = all_half if noisy and measures_distance(state.result) else []
     if not narrow and not half:
-        return Findings()
+        return Findings(wrong_updates=tuple("params" + keystr(keys) for keys in misled))
 
     exact = stabilize(inner, updates_like=None, state_dtype=FLOAT32)
     with jax.disable_jit(False):
@@ -74,7 +79,7 @@ def run_trial(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> Fi
             np.asarray(sums[keys], np.float64), column, getattr(weights.get(keys), "size", 1)
         )
 
-    wrong = [keys for keys in sums if narrow and is_off(keys, 1)]
+    wrong = [keys for keys in sums if keys in misled or (narrow and is_off(keys, 1))]
     return Findings(
         tuple("state" + keystr(keys) for keys in narrow if keys in sizes[1] and stalls(keys)),
         tuple("params" + keystr(keys) for keys in wrong),

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from .._blame.graph import Graph
 from .._cast.dtypes import promote
+from .._codecs.fields import measures_distance
 from .._codecs.int8 import is_quantized
 from .._codecs.selection import Selection
 from .._codecs.states import PrecisionState
@@ -27,7 +28,7 @@ from .options import Options
 
 
 def warn_of_half_precision(tx: Optimizer, options: Options, params: PyTree, state: PyTree) -> None:
-    """One warning, for weights that lose small steps and for state that is narrow like them."""
+    """One warning, for all that can go wrong because the weights are in half precision."""
     if options.compute_dtype is None and hasattr(tx.update, "stabilized"):
         return  # the inner wrapper has had its say
     floats = trainable(params)
@@ -48,6 +49,13 @@ def warn_of_half_precision(tx: Optimizer, options: Options, params: PyTree, stat
             "moment stops moving). Protecting the weights cures that too, as does "
             "state_dtype=jnp.float32 or, to keep the memory saving, state_dtype=jnp.bfloat16, "
             'rounding="stochastic".'
+        )
+    if options.shows_noisy_weights and measures_distance(state):
+        weights = [keys for keys, leaf in by_path(floats).items() if is_half(dtype_of(leaf))]
+        parts.append(
+            "this optimizer takes its rate from how far the weights have moved, and will mistake "
+            f"the rounding noise in {_names('params', weights)} for progress. Pass "
+            'weights="compensated" to stabilize, with float32 or bfloat16 state.'
         )
     if parts:
         warn_precision(" Also, ".join(parts))

@@ -61,6 +61,11 @@ class Options:
         return INT8 if self.narrow_dtype == INT8 else np.dtype(np.int16)
 
     @property
+    def shows_noisy_weights(self) -> bool:
+        """Whether the half-precision weights that the optimizer sees carry rounding noise."""
+        return self.weights == "stochastic" or self.residual_dtype == INT8
+
+    @property
     def wrapper(self) -> type[Wrapper] | None:
         if self.protects_weights or self.narrow_dtype == INT8:
             return PrecisionState
