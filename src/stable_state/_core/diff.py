@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._compat import PyTreeDef
-from .trees import one_level
+from .trees import one_level, paths_at
 from .types import Leaf, LeafType, aval_of, is_traceable, type_of
 
 # Each way in which a type can change, gravest first, and the part of the type that shows it.
@@ -97,9 +97,7 @@ class Comparison:
         changes = self.changes if changes is None else changes
         if not changes:
             return []
-        # Only the wanted paths are kept: 100,000 live tuples would slow the garbage collector.
-        wanted = {change.position for change in changes}
-        paths = _paths_at(self.tree, wanted)
+        paths = paths_at(self.tree, self.leaves, {change.position for change in changes})
         return [_type_drift(paths[i], old, new, self.root) for i, old, new in changes]
 
     def retarget(self, target: Callable[[Change], LeafType]) -> "Comparison":
@@ -148,11 +146,6 @@ def same_static(a: Leaf, b: Leaf) -> bool:
         return a is b or (type(a) is type(b) and bool(a == b))
     except (TypeError, ValueError):
         return False
-
-
-def _paths_at(tree: PyTree, positions: set[int]) -> dict[int, KeyPath]:
-    items = enumerate(jtu.tree_leaves_with_path(tree))
-    return {position: keys for position, (keys, _) in items if position in positions}
 
 
 def _changes(old_leaves: list[Leaf], new_leaves: list[Leaf]) -> list[Change] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import jax
-from jax.tree_util import KeyPath
+from jax.tree_util import DictKey, KeyPath, SequenceKey
 from jaxtyping import PyTree
 
 from .._compat import PyTreeDef
@@ -25,6 +25,39 @@ def one_level(node: PyTree) -> tuple[list[tuple[KeyPath, PyTree]], PyTreeDef]:
 
 def by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
     return dict(jax.tree.leaves_with_path(tree))
+
+
+def paths_at(tree: PyTree, leaves: list[Leaf], positions: set[int]) -> dict[int, KeyPath]:
+    """The paths of some of `tree`'s flattened `leaves`.
+
+    JAX makes every path at once, and 100,000 live tuples keep the garbage collector busier
+    than the work does. So dicts and lists, where big trees keep their leaves, are walked here.
+    """
+    found, position = {}, 0
+    stack: list[tuple[KeyPath, Iterator[tuple[KeyPath, PyTree]]]] = [((), iter([((), tree)]))]
+    while stack and len(found) < len(positions):
+        outer, children = stack[-1]
+        for keys, child in children:
+            if child is leaves[position] or jax.tree_util.all_leaves([child]):
+                if position in positions:
+                    found[position] = outer + keys
+                position += 1
+                if len(found) == len(positions):
+                    break
+            else:
+                stack.append((outer + keys, _children(child)))
+                break
+        else:
+            stack.pop()
+    return found
+
+
+def _children(node: PyTree) -> Iterator[tuple[KeyPath, PyTree]]:
+    if type(node) is dict:
+        return (((DictKey(key),), node[key]) for key in sorted(node))
+    if type(node) is list:
+        return (((SequenceKey(i),), child) for i, child in enumerate(node))
+    return iter(one_level(node)[0])
 
 
 def none_paths(tree: PyTree) -> list[KeyPath]:
