@@ -89,10 +89,10 @@ def plot(runs, path):
         )
         kept = bars.barh(name, run.kept / 2**20, color=line.get_color())
         bars.bar_label(kept, fmt="%.0f", label_type="center", color="white")
-    curves.set(title="DistilGPT2: held-out loss", xlabel="step")
-    curves.legend(title="bf16 weights, but for float32")
+    curves.set(title="Held-out loss (all but float32 have bf16 weights)", xlabel="step")
+    curves.legend(loc="center right", bbox_to_anchor=(1, 0.6))
     bars.set(title="Peak memory of a step (dark: weights and state)", xlabel="MiB")
-    bars.margins(x=0.1)
+    bars.margins(x=0.12)
     bars.invert_yaxis()
     figure.savefig(path, dpi=110)
 

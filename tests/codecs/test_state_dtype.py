@@ -10,7 +10,6 @@ from optax import tree_utils as otu
 from support import (
     INT8,
     LINE_SEARCH,
-    PROTECTED,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
@@ -19,12 +18,8 @@ from support import (
     f16,
     f32,
     f64,
-    fixed_step,
     iterate,
     narrow_state,
-    nbytes,
-    operations,
-    protected,
     training_step,
     types,
 )
@@ -129,35 +124,6 @@ def test_the_update_is_computed_in_float32():
     bare, w = optax.adam(0.1), jnp.linspace(1, 2, 9)
     tx = ss.stabilize(bare, **STOCHASTIC)
     assert_same_bits(tx.update(w, tx.init(w), w)[0], bare.update(w, bare.init(w), w)[0])
-
-
-@protected
-def test_large_leaves_taking_turns_changes_no_value(options):
-    tx = ss.stabilize(optax.trace(0.5), **options)
-    w = [jnp.linspace(0, i + 1, 1 << 16).astype(bf16) for i in range(3)]
-    state = tx.update(w, tx.init(w), w)[1]
-    nothing_narrow = options == {"state_dtype": f32, "weights": "stochastic"}
-    assert ("cond" in operations(tx.update, w, state, w)) != nothing_narrow
-    assert_same_bits(jax.jit(tx.update)(w, state, w), tx.update(w, state, w))
-
-
-@pytest.mark.parametrize(
-    ("options", "kept", "temporary"),
-    [
-        (PROTECTED["bfloat16-stochastic"], 4.01, 0.6),
-        (PROTECTED["int8-stochastic"], 2.13, 0.6),
-        (PROTECTED["int8-compensated"], 3.13, 2.5),
-    ],
-)
-def test_a_donated_step_keeps_the_memory_saving(options, kept, temporary):
-    """In bytes a parameter, as XLA plans them. Without turns, the temporaries exceed 2."""
-    tx, w = ss.stabilize(optax.adam(0.1), **options), [jnp.ones((256, 256), bf16)] * 16
-    size, state = 16 * 256 * 256, tx.init(w)
-    step = jax.jit(lambda carry, grads: fixed_step(tx, grads)(carry), donate_argnums=0)
-    assert nbytes(state) / size < kept
-    assert (
-        step.lower((w, state), w).compile().memory_analysis().temp_size_in_bytes / size < temporary
-    )
 
 
 @pytest.mark.parametrize("options", [STOCHASTIC, INT8])

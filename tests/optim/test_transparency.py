@@ -171,7 +171,9 @@ def test_filter_grads_gradients_fit_an_unfiltered_model(options, start, passed):
 
 
 @pytest.mark.parametrize("options", [{}, INT8])
-@pytest.mark.parametrize("name", ["flatten", "lbfgs", "muon", "schedule_free_adamw", "labelled"])
+@pytest.mark.parametrize(
+    "name", ["flatten", "lbfgs", "schedule_free_adamw", "labelled", *OPTIMIZERS.keys() & {"muon"}]
+)
 def test_an_unfiltered_model_under_optimizers_that_are_not_elementwise(options, name):
     model = eqx.nn.Linear(2, 2, key=jax.random.key(0)), eqx.nn.Dropout(0.5)
     loss = lambda m: jnp.sum(m[0](jnp.ones(2)) ** 2)

@@ -87,9 +87,10 @@ def _wrap(stored: PyTree, noise: PyTree, residuals: PyTree, options: Options) ->
 def _in_turns(plan: Plan, stored: PyTree, frozen: Frozen, residuals: PyTree) -> PyTree:
     """The state, weights and residuals, with those that are read twice and overwritten in turns."""
     if residuals is not None:
-        return one_parameter_at_a_time((stored, frozen.params, residuals), frozen.grads)
+        stored, weights = one_parameter_at_a_time(stored, (frozen.params, residuals), frozen.grads)
+        return stored, *weights
     if plan.codecs:
-        stored = one_parameter_at_a_time(stored, frozen.grads)
+        stored, _ = one_parameter_at_a_time(stored, None, frozen.grads)
     return stored, frozen.params, None
 
 
