@@ -2,6 +2,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -9,13 +10,16 @@ from support import (
     PROTECTED,
     STOCHASTIC,
     assert_close,
+    assert_same_bits,
     bf16,
     compilations,
     f32,
     i8,
     i32,
+    mesh_of,
     narrow_state,
     protected,
+    using,
 )
 
 import stable_state as ss
@@ -100,6 +104,52 @@ def test_small_steps_reach_an_nnx_model(options):
         jitted(model, optimizer)
     master = ss.master_weights(nnx.state(model), optimizer.opt_state)
     assert_close(master["half"][...].mean(), 0.99, atol=4e-4)
+
+
+class Sharded(nnx.Module):
+    """With leaves large enough to take turns."""
+
+    def __init__(self):
+        ones = lambda: nnx.Param(jnp.ones((256, 256), bf16), out_sharding=("d", None))
+        self.a, self.b = ones(), ones()
+
+
+@pytest.mark.parametrize("name", ["int8-stochastic", "int8-compensated"])
+def test_int8_state_in_nnx_is_sharded_carried_saved_and_converted(name, tmp_path):
+    def start():
+        model = Sharded()
+        tx = ss.stabilize(optax.adam(0.125), **PROTECTED[name])
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    def step(_, carry):
+        carry[1].update(carry[0], nnx.grad(lambda m: (m.a[...] + m.b[...]).sum())(carry[0]))
+        return carry
+
+    with using(mesh_of()), ocp.StandardCheckpointer() as checkpointer:
+        trained, resumed = start(), start()
+        nnx.fori_loop(0, 2, step, trained)
+        checkpointer.save(tmp_path / "run", nnx.state(trained))
+        checkpointer.wait_until_finished()
+        nnx.update(resumed, checkpointer.restore(tmp_path / "run", nnx.state(resumed)))
+        for run in trained, resumed:
+            nnx.fori_loop(0, 2, step, run)
+    assert_same_bits(nnx.state(resumed), nnx.state(trained))
+    assert_close(trained[0].a[...].mean(dtype=f32), 0.5, atol=0.01)
+    state = trained[1].opt_state
+    assert all(
+        x.addressable_data(0).size == x.size // 4 for x in jax.tree.leaves(state) if x.ndim > 1
+    )
+    assert_close(ss.plain_state(state)[0].nu["a"][...].mean(), 1 - 0.999**4, rtol=0.01)
+    with using(mesh_of()):
+        other = nnx.Optimizer(
+            trained[0],
+            ss.stabilize(optax.adam(0.125), **STOCHASTIC, weights="stochastic"),
+            wrt=nnx.Param,
+        )
+    converted = ss.convert_state(state, other.opt_state)
+    assert not ss.diff(other.opt_state, converted)
+    assert_same_bits(ss.plain_state(converted), ss.plain_state(state))
+    assert_same_bits(ss.convert_state(state, state), state)
 
 
 def linear():

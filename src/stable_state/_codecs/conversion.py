@@ -130,10 +130,11 @@ def _wrapped_like(
     like: Wrapper, values: PyTree, old: dict[KeyPath, Wrapper], at: KeyPath
 ) -> Wrapper:
     source = old.get(at)
-    noise = like.noise if source is None else source.noise
+    (noise,) = jax.tree.leaves((like if source is None else source).noise)  # NNX boxes it
     noise = start_noise(0) if _is_abstract(noise) else jnp.asarray(on_device(noise))
     # The next update draws from `noise` itself, and must not round the same way again.
     inner = _stored_like(like.inner, on_device(values), old, at, ~noise)
+    noise = jax.tree.structure(like.noise).unflatten([noise])
     if not isinstance(like, PrecisionState):
         return type(like)(inner, noise)
     kept = by_path(on_device(_residuals(source)))

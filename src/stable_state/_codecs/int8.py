@@ -11,6 +11,7 @@ beside a large one still has a second moment.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
 import jax
@@ -26,7 +27,7 @@ from .blocks import Shape, block_maxima, spread
 
 
 class Quantized(TypedDict):
-    """One leaf of int8 state. It is a dict, the one node that every checkpointer and NNX keep."""
+    """One leaf of int8 state. It is a dict, which every checkpointer keeps; in NNX, a `State`."""
 
     int8_codes: Int8[Array, "*shape"]
     block_scales: Int16[Array, "*blocks"]
@@ -39,7 +40,7 @@ _FINE_RANGE = 14 << 23
 
 
 def is_quantized(node: object) -> bool:
-    return type(node) is dict and node.keys() == Quantized.__required_keys__
+    return isinstance(node, Mapping) and node.keys() == Quantized.__required_keys__
 
 
 @functools.partial(jax.jit, static_argnums=2)

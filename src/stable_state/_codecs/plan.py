@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from .._cast.rounding import round_stochastically
 from .._compat import PyTreeDef
 from .._core.types import BFLOAT16, FLOAT32, Leaf, dtype_of
 from .blocks import Shape
-from .int8 import dequantize, is_quantized, quantize
+from .int8 import Quantized, dequantize, is_quantized, quantize
 from .states import PrecisionState
 
 Stored = Leaf  # an array, or a `Quantized`
@@ -44,9 +44,10 @@ class BFloat16(Codec):
 @dataclasses.dataclass(frozen=True)
 class Int8(Codec):
     blocks: Shape
+    mapping: Callable[[Quantized], Stored]  # the class of the node that holds codes and scales
 
     def encode(self, x: Leaf, stream: Stream | None) -> Stored:
-        return quantize(x, stream, self.blocks)
+        return self.mapping(quantize(x, stream, self.blocks))
 
     def decode(self, stored: Stored) -> Leaf:
         # On the CPU, `scheduling` may have done the first half.
@@ -56,7 +57,7 @@ class Int8(Codec):
 def codec_of(stored: Stored) -> Codec | None:
     """A stored leaf describes itself, so state needs no optimizer to be read."""
     if is_quantized(stored):
-        return Int8(stored["block_scales"].shape)
+        return Int8(stored["block_scales"].shape, type(stored))
     return BFloat16() if not is_stored_apart(stored) and dtype_of(stored) == BFLOAT16 else None
 
 

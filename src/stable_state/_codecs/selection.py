@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._blame.graph import Graph
-from .._compat import PyTreeDef
+from .._compat import PyTreeDef, flax_nnx
 from .._core.tracing import Failure, Trace, try_trace
 from .._core.trees import containers, key_name
 from .._core.types import BFLOAT16, INT8, DType, Kind, Leaf, dtype_of, kind_of, type_of
@@ -73,16 +73,18 @@ def select(
         elif not (safe := bool(own) and leaf.shape in shapes):
             undecided.append(keys)
         if safe:
-            codecs[keys] = _codec(leaf.shape, [dtype, *(fields.NARROWEST[f] for f in own)])
+            codecs[keys] = _codec(leaf.shape, [dtype, *(fields.NARROWEST[f] for f in own)], outer)
     return Selection(codecs, undecided, probe.error if isinstance(probe, Failure) else None)
 
 
-def _codec(shape: Shape, limits: list[DType]) -> Codec:
+def _codec(shape: Shape, limits: list[DType], outer: tuple[type, ...]) -> Codec:
     size = math.prod(shape)
     if BFLOAT16 in limits or export.is_symbolic_dim(size) or size == 0:
         return BFloat16()
     assert set(limits) == {INT8}
-    return Int8(scales_shape(shape))
+    # `nnx.Optimizer` would turn a dict into a `State` at the first update.
+    nnx = flax_nnx()
+    return Int8(scales_shape(shape), nnx.State if nnx and nnx.State in outer else dict)
 
 
 def _kept_by_user(leaves: dict[KeyPath, Leaf], keep_wide: KeepWide) -> set[KeyPath]:

@@ -141,7 +141,7 @@ class LeafType:
 def aval_of(leaf: object) -> ShapedArray | None:
     """JAX's type for `leaf`, or `None` if it is neither an array nor a scalar."""
     aval = getattr(leaf, "aval", None)  # ten times faster than `jax.typeof`
-    if type(aval) is ShapedArray:
+    if type(aval) is ShapedArray and hasattr(type(leaf), "aval"):  # a Flax variable only forwards
         return aval
     aval = _jax_type(leaf)
     # Not `isinstance`: the type of a Flax variable poses as that of the array in it.

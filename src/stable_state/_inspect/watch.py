@@ -61,10 +61,12 @@ class _Watched:
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         seen = [] if self._compiled else [Arguments.of(self._function, args, kwargs)]
+        held = []  # until the report is made, which knows its own outputs by their identity
 
         def on_compile() -> None:
             if not seen:  # now, as NNX is about to update its arguments in place
                 seen.append(Arguments.of(self._function, args, kwargs))
+                held.extend(jax.tree.leaves((args, kwargs)))
                 if self._on_drift == "raise":
                     raise _Interrupt
 

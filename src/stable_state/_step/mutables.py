@@ -41,4 +41,5 @@ def with_references_of(tree: PyTree, repaired: PyTree) -> PyTree:
 
 def _is_reference(node: object) -> bool:
     nnx = flax_nnx()
-    return nnx is not None and isinstance(node, nnx.Object | nnx.Variable)
+    # Where Flax has `Pytree`, modules derive from that and no longer from `Object`.
+    return nnx is not None and isinstance(node, getattr(nnx, "Pytree", nnx.Object) | nnx.Variable)
