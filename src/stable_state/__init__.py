@@ -2,13 +2,12 @@
 
 from . import testing
 from ._cast.like import cast_like
-from ._codecs.conversion import convert_state, master_weights, plain_state
 from ._codecs.int8 import Quantized
-from ._codecs.states import PrecisionState, StochasticState
+from ._codecs.recoding import convert_state, master_weights, plain_state
+from ._codecs.storage import PrecisionState, StochasticState
 from ._control.branches import cond, switch
 from ._control.loops import fori_loop, scan, while_loop
 from ._control.settle import settle
-from ._control.steps import stabilize_step
 from ._core.diff import Drift, diff
 from ._core.types import LeafType
 from ._grad import grad, value_and_grad
@@ -18,6 +17,7 @@ from ._inspect.explain import Explanation, explain
 from ._inspect.watch import watch
 from ._optim.stabilize import stabilize
 from ._report.errors import DriftError, DriftWarning, PrecisionWarning
+from ._step.guard import stabilize_step
 
 __all__ = [
     "Audit",

@@ -10,14 +10,14 @@ from jax.core import Tracer
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, PyTree
 
-from ._cast.dtypes import floats_like, recast
+from ._cast.enforce import floats_like, recast
 from ._core.diff import Drift
-from ._core.settings import floats_in_own_modules, setting_positions
 from ._core.tracing import trace
 from ._core.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
 from ._report.errors import DriftWarning, check_callable, check_choice, warn, warn_precision
-from ._report.text import join_truncated
+from ._report.formatting import join_truncated
 from ._step.calling import split_pair
+from ._step.packing import floats_in_own_modules, setting_positions
 
 Integers = Literal["skip", "lift"]
 First = TypeVar("First")

@@ -1,5 +1,5 @@
 """Pickles of format 1 name this module, so it has to stay."""
 
-from ._codecs.states import StochasticState
+from ._codecs.storage import StochasticState
 
 __all__ = ["StochasticState"]

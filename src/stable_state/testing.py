@@ -5,15 +5,15 @@ from collections.abc import Callable
 import jax
 from jaxtyping import PyTree
 
-from ._cast.dtypes import made_strong
+from ._cast.enforce import made_strong
 from ._core.tracing import trace
 from ._core.types import Optimizer
-from ._inspect.compiles import Recompile, find_recompile, is_compiled
+from ._inspect.compilations import Recompile, find_recompile, is_compiled
 from ._inspect.explain import Explanation, two_steps, watch_hint
 from ._optim.frozen import default_grads
 from ._optim.stabilize import check_optimizer
 from ._report.errors import DriftError, Suspect, changed_in, check_callable, with_causes
-from ._report.text import MOST_LISTED, Record, listing
+from ._report.formatting import MOST_LISTED, Record, listing
 from ._step.calling import Step, StepCall
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]

@@ -1,15 +1,29 @@
 """Holding trees to the types that they should have."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._core.diff import Change, Comparison, Drift
 from .._core.rules import only_strengthened, refusal
+from .._core.types import (
+    DType,
+    Kind,
+    Leaf,
+    aval_of,
+    dtype_of,
+    float_bits,
+    is_python_scalar,
+    kind_of,
+    type_of,
+)
 from .._report.errors import DriftWarning, Suspect, drift_error, drift_message, warn
 from .checks import check_casts
-from .convert import convert
+from .leaves import astype, convert
 
 OnDrift = Literal["cast", "warn", "raise"]
 
@@ -61,3 +75,71 @@ def is_refused(comparison: Comparison) -> bool:
 def _drifts(comparisons: Sequence[Comparison]) -> list[Drift]:
     drifts = (drift for comparison in comparisons for drift in comparison.drifts())
     return [drift for drift in drifts if not only_strengthened(drift.before, drift.after)]
+
+
+Choose = Callable[[int, DType], DType | None]
+
+
+def with_dtypes(tree: PyTree, choose: Choose, root: str = "") -> Comparison:
+    """Compares `tree` with itself in the dtypes that `choose(position, dtype)` picks."""
+    leaves, treedef = jax.tree.flatten(tree)
+    changes = []
+    for position, leaf in enumerate(leaves):
+        aval = aval_of(leaf)
+        dtype = None if aval is None else choose(position, aval.dtype)
+        if aval is not None and dtype is not None and dtype != aval.dtype:
+            own = type_of(leaf)
+            target = dataclasses.replace(own, dtype=dtype, weak_type=False)
+            changes.append(Change(position, target, own))
+    return Comparison(leaves, treedef, changes, [], tree, root)
+
+
+def recast(tree: PyTree, choose: Choose) -> PyTree:
+    return enforce([with_dtypes(tree, choose)], "the tree")[0]
+
+
+def is_narrower(dtype: DType | None, than: DType) -> bool:
+    return 0 < float_bits(dtype) < float_bits(than)
+
+
+def promote(tree: PyTree, dtype: DType) -> PyTree:
+    """Widens each float to at least `dtype`. Complex leaves stay complex."""
+
+    def choose(_: int, own: DType) -> DType | None:
+        if not is_narrower(own, dtype):
+            return None
+        return jnp.dtype(jnp.complex128) if kind_of(own) == Kind.COMPLEX else dtype
+
+    return recast(tree, choose)
+
+
+def made_strong(tree: PyTree) -> PyTree:
+    def strengthen(leaf: Leaf) -> Leaf:
+        aval = aval_of(leaf)
+        if aval is not None and (aval.weak_type or is_python_scalar(leaf)):
+            return astype(leaf, aval.dtype)
+        return leaf
+
+    return jax.tree.map(strengthen, tree)
+
+
+def floats_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Gives floats the widths that they have in `like`, if that is a tree of the same form."""
+    if not same_form(tree, like):
+        return tree
+    leaves = jax.tree.leaves(like)
+
+    def choose(position: int, own: DType) -> DType | None:
+        target = dtype_of(leaves[position])
+        return target if kind_of(target) == kind_of(own) >= Kind.FLOAT else None
+
+    return recast(tree, choose)
+
+
+def same_form(a: PyTree, b: PyTree) -> bool:
+    """Whether two trees have one structure and the same shapes."""
+    (a_leaves, a_treedef), (b_leaves, b_treedef) = jax.tree.flatten(a), jax.tree.flatten(b)
+    return a_treedef == b_treedef and all(
+        getattr(x, "shape", ()) == getattr(y, "shape", ())
+        for x, y in zip(a_leaves, b_leaves, strict=True)
+    )

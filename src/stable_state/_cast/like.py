@@ -10,11 +10,10 @@ from .._core.diff import Change, Comparison, compare
 from .._core.rules import holds
 from .._core.types import BFLOAT16, FLOAT16, FLOAT32, LeafType, type_of
 from .checks import check_casts
-from .convert import convert
 from .enforce import enforce
-from .noise import Key, check_key, start_noise, streams
+from .leaves import convert
 from .placement import place_like
-from .rounding import round_stochastically
+from .rounding import Key, check_key, round_stochastically, start_noise, streams
 
 Tree = TypeVar("Tree")
 

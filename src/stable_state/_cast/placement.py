@@ -13,10 +13,10 @@ from jaxtyping import Array, PyTree
 
 from .. import _compat
 from .._core.diff import Drift
-from .._core.joins import join_varying
+from .._core.rules import join_varying
 from .._core.trees import by_ending, by_path
 from .._core.types import Leaf, as_operand, aval_of, is_concrete, type_of
-from .convert import widen
+from .leaves import widen
 
 
 class Placement(NamedTuple):

@@ -10,20 +10,22 @@ beside a large one still has a second moment.
     code:   0 is zero, and the two largest are infinity and NaN. A sign is the highest bit
 """
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Float, Int8, Int16, Int32
+from jaxtyping import Array, BFloat16, Float, Int, Int8, Int16, Int32
 
-from .._cast.noise import Stream, random_bits
-from .._cast.rounding import marked_like, to_float32, unmarked
+from .._cast.leaves import convert
+from .._cast.rounding import Stream, marked_like, random_bits, to_float32, unmarked
+from .._core.types import type_of
 from .._report.errors import warn_precision
-from .blocks import Shape, block_maxima, spread
 
 
 class Quantized(TypedDict):
@@ -32,6 +34,8 @@ class Quantized(TypedDict):
     int8_codes: Int8[Array, "*shape"]
     block_scales: Int16[Array, "*blocks"]
 
+
+Shape = tuple[int, ...]
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _LARGEST = 0x7F700000  # on the grid, so that rounding up cannot reach infinity
@@ -117,3 +121,85 @@ def _warn_of_lost_gradient(primals: tuple[Array], tangents: tuple[Array]) -> tup
         "that path. Use state_dtype=jnp.bfloat16 or jnp.float32 to differentiate through training."
     )
     return primals[0], tangents[0]
+
+
+_BLOCK = 32  # elements
+_SHARDS = 8  # an axis that can be split this many ways is never blocked across them
+
+
+def scales_shape(shape: Shape) -> Shape:
+    """Blocks lie along the last axis, and reach into earlier ones only if that is short."""
+    counts, wanted = [], _BLOCK
+    for size in reversed(shape):
+        segments = math.gcd(size, _SHARDS)
+        length = size // segments
+        blocks = max(1, round(length / wanted))
+        counts.append(segments * blocks)
+        wanted = max(1, round(wanted * blocks / length))
+    return tuple(reversed(counts))
+
+
+def block_maxima(arrays: Sequence[Array], shape: Shape) -> Sequence[Array]:
+    """The largest value in each block of each array, or 0 if that is more. It takes one pass."""
+    x = arrays[0]
+    for axis in reversed(range(x.ndim)):
+        size, count = x.shape[axis], shape[axis]
+        if size == count:
+            continue
+        arrays = [_in_blocks(each, axis, count) for each in arrays]
+        zeros = [np.zeros((), each.dtype) for each in arrays]
+        arrays = lax.reduce(arrays, zeros, lambda a, b: list(map(lax.max, a, b)), [axis + 1])
+    return arrays
+
+
+def spread(scales: Int[Array, "*scales"], like: Array) -> Int[Array, "*shape"]:
+    """For each element of `like`, the scale of its block."""
+    for axis, size in enumerate(like.shape):
+        count = scales.shape[axis]
+        if size == count:
+            continue
+        segments, length, block = _cut(size, count)
+        scales = jnp.expand_dims(scales, axis + 1)
+        shape = (*scales.shape[: axis + 1], block, *scales.shape[axis + 2 :])
+        scales = _merge(jnp.broadcast_to(scales, shape), axis)
+        if block * count != size:
+            scales = _split(scales, axis, segments)
+            scales = _merge(scales[(slice(None),) * (axis + 1) + (slice(length),)], axis)
+    own, spec = type_of(scales), type_of(like).spec
+    return convert(scales, own, dataclasses.replace(own, spec=spec)) if own.spec != spec else scales
+
+
+def _in_blocks(x: Array, axis: int, count: int) -> Array:
+    """Splits an axis into `count` blocks, padding each segment with zeros if it has to."""
+    segments, length, block = _cut(x.shape[axis], count)
+    x = _gathered_unless_it_divides(x, axis, segments)
+    if spare := block * count // segments - length:
+        x = _split(x, axis, segments)
+        x = _merge(jnp.pad(x, [(0, spare * (i == axis + 1)) for i in range(x.ndim)]), axis)
+    return _split(x, axis, count)
+
+
+def _cut(size: int, count: int) -> tuple[int, int, int]:
+    """How many segments an axis has, how long each is, and how long a block is."""
+    segments = math.gcd(size, count)
+    return segments, size // segments, -(-size // count)
+
+
+def _split(x: Array, axis: int, parts: int) -> Array:
+    return x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])
+
+
+def _merge(x: Array, axis: int) -> Array:
+    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+
+
+def _gathered_unless_it_divides(x: Array, axis: int, segments: int) -> Array:
+    """An explicit mesh refuses a block that crosses shards, where an automatic one gathers."""
+    own = type_of(x)
+    if own.mesh is None or not own.spec or (names := own.spec[axis]) is None:
+        return x
+    sizes = (own.mesh.shape[name] for name in (names if isinstance(names, tuple) else (names,)))
+    if segments % math.prod(sizes) == 0:
+        return x
+    spec = (*own.spec[:axis], None, *own.spec[axis + 1 :])
+    return convert(x, own, dataclasses.replace(own, spec=spec * any(spec)))

@@ -21,7 +21,7 @@ from .._compat import any_staged
 from .._core.trees import by_ending, by_path
 from .._core.types import Kind, Leaf, type_of
 from .int8 import dequantize, is_quantized
-from .plan import Stored, is_stored_apart
+from .storage import Stored, is_stored_apart
 
 _SMALLEST = 1 << 16  # elements; below this a copy is cheaper than a `cond`
 

@@ -10,16 +10,15 @@ from jax import export
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._blame.graph import Graph
 from .._compat import PyTreeDef, flax_nnx
+from .._core.graph import Graph
 from .._core.tracing import Failure, Trace, try_trace
 from .._core.trees import containers, key_name
 from .._core.types import BFLOAT16, INT8, DType, Kind, Leaf, dtype_of, kind_of, type_of
-from .._report.text import join_truncated
+from .._report.formatting import join_truncated
 from . import fields
-from .blocks import Shape, scales_shape
-from .plan import BFloat16, Codec, Int8
-from .states import PrecisionState
+from .int8 import Shape, scales_shape
+from .storage import BFloat16, Codec, Int8, PrecisionState
 
 KeepWide = tuple[Hashable, ...] | Callable[[KeyPath, Leaf], bool]
 Init = Callable[[PyTree], PyTree]

@@ -11,8 +11,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._cast.noise import Noise, Stream, streams, uniform
-from .._cast.rounding import Floats, marked_like, nearest, spacing, stochastic, to_float32, unmarked
+from .._cast.rounding import (
+    Floats,
+    Noise,
+    Stream,
+    marked_like,
+    nearest,
+    spacing,
+    stochastic,
+    streams,
+    to_float32,
+    uniform,
+    unmarked,
+)
 from .._core.trees import by_path, with_leaves
 from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf, dtype_of, is_half
 

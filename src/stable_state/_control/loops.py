@@ -1,25 +1,60 @@
 """Drop-in `scan`, `while_loop` and `fori_loop`."""
 
+import contextvars
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
-from .._compat import PyTreeDef
-from .._core.settings import setting_positions
+from .._compat import PyTreeDef, jit_is_disabled
+from .._core.diff import Comparison, compare
+from .._core.rules import (
+    Refusal,
+    join_shapes,
+    join_varying,
+    only_strengthened,
+    promote_types,
+    refusal,
+)
+from .._core.tracing import inside_loop
 from .._core.trees import one_level
-from .._report.errors import check_callable, check_choice, check_flag
-from .._step.calling import check_half_of_pair, split_pair
+from .._core.types import Kind, Leaf, LeafType, aval_of, is_traceable, type_of
+from .._report.errors import (
+    DriftError,
+    DriftWarning,
+    Suspect,
+    check_callable,
+    check_choice,
+    check_flag,
+    drift_message,
+    warn,
+)
+from .._step.calling import Step, check_half_of_pair, snapshot, split_pair
+from .._step.guard import CarryGuard, GetSuspect
 from .._step.memo import Function, GetFunction, wrapper_of
-from .._step.packing import Packed, pack, unpack
-from .._step.statics import refuse_unsliced_data
-from .bodies import Body, LoopOnDrift, Policy, run
+from .._step.packing import (
+    Packed,
+    pack,
+    repack,
+    setting_positions,
+    static_leaves,
+    unpack,
+    weak_positions,
+)
+from .._step.statics import (
+    Untouched,
+    refuse_escaping_tracers,
+    refuse_unsliced_data,
+    refuse_untyped_arrays,
+)
+from .settle import holding, widened, wider_dtypes
 
 Carry = TypeVar("Carry")
 Y = TypeVar("Y")
-
-_DEFAULT = Policy("cast", False)
+LoopOnDrift = Literal["cast", "warn", "widen", "raise"]
 
 
 def scan(
@@ -108,15 +143,13 @@ def fori_loop(
     return unpack(run(loop, init_val, policy))
 
 
-def _policy(on_drift: LoopOnDrift, check_values: bool) -> Policy:
-    if on_drift == "cast" and check_values is False:
-        return _DEFAULT
+def _policy(on_drift: LoopOnDrift, check_values: bool) -> "Policy":
     check_choice("on_drift", on_drift, "cast", "raise", "warn", "widen")
     check_flag("check_values", check_values)
     return Policy(on_drift, bool(check_values))
 
 
-def _scan_body(get: GetFunction, policy: Policy) -> Function:
+def _scan_body(get: GetFunction, policy: "Policy") -> Function:
     def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree, PyTreeDef]:
         output = get()(carry, x)
         new, y, pair = split_pair(output, "the body of scan must return a pair (carry, y)")
@@ -132,7 +165,7 @@ def _scan_body(get: GetFunction, policy: Policy) -> Function:
     return scan_body
 
 
-def _while_body(get: GetFunction, policy: Policy) -> Function:
+def _while_body(get: GetFunction, policy: "Policy") -> Function:
     body = Body(lambda carry: (get()(carry), None), get, "while_loop", (), policy)
     return lambda carry: body(carry)[0]
 
@@ -141,6 +174,177 @@ def _while_cond(get: GetFunction) -> Function:
     return lambda carry: get()(unpack(carry))
 
 
-def _fori_body(get: GetFunction, policy: Policy) -> Function:
+def _fori_body(get: GetFunction, policy: "Policy") -> Function:
     body = Body(lambda carry, i: (get()(i, carry), None), get, "fori_loop", ("i",), policy)
     return lambda i, carry: body(carry, i)[0]
+
+
+T = TypeVar("T")
+
+_ADVICE = 'To lose nothing, pass on_drift="widen", or start from stable_state.settle(...).'
+
+_requests: contextvars.ContextVar[list["_Unsettled"]] = contextvars.ContextVar("requests")
+
+
+class Policy(NamedTuple):
+    on_drift: LoopOnDrift
+    check_values: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unsettled:
+    """Returned in place of the carry, so that `lax` refuses the loop.
+
+    An exception would be simpler, but JAX caches no trace that raised, and never frees the
+    arrays that it closed over. This node reports to `run` whenever it is built, which `lax`
+    does again from a cached trace, to describe the mismatch.
+    """
+
+    targets: tuple[tuple[int, LeafType], ...]  # the types the initial carry needs, by position
+
+    def __post_init__(self) -> None:
+        _requests.get([]).append(self)
+
+
+jax.tree_util.register_dataclass(_Unsettled, data_fields=[], meta_fields=["targets"])
+
+
+def run(loop: Callable[[PyTree], T], init: PyTree, policy: Policy) -> T:
+    """Calls `loop` on the packed initial carry, widened until the body accepts it."""
+    packed, settings = pack(init, as_carry=True), frozenset()
+    refuse_untyped_arrays(packed, "carry")
+    while True:
+        requests: list[_Unsettled] = []
+        token = _requests.set(requests)
+        try:
+            return loop(packed)
+        except DriftError:
+            raise
+        except Exception as error:
+            if not (requests and isinstance(error, TypeError)):
+                # `lax` gets the settings first, so that a loop that it accepts gives its result.
+                # A layer can object in any way; any other error is raised again by the retry.
+                if settings or not (settings := setting_positions(init)):
+                    raise
+                packed = pack(init, as_carry=True, settings=settings)
+                continue
+        finally:
+            _requests.reset(token)
+        targets, lossless = dict(requests[-1].targets), policy.on_drift == "widen"
+        if lossless:
+            leaves = jax.tree.leaves(init)
+            targets = {i: holding(target, leaves[i]) for i, target in targets.items()}
+        # From the original values, so that 0.1 does not reach float32 by way of bf16.
+        checked = lossless or policy.check_values
+        packed = repack(widened(init, targets, checked=checked), packed)
+
+
+class Body:
+    """Advances a packed carry by `step(carry, *args) -> (carry, y, ...)`."""
+
+    def __init__(
+        self, step: Step, get: GetFunction, loop: str, names: tuple[str, ...], policy: Policy
+    ) -> None:
+        """`step` calls the user's function, which `get` returns."""
+        self._step = step
+        self._names = ("carry", *names)
+        self._on_drift = policy.on_drift
+        # After widening, a cast is left only where no dtype holds both, and so is checked.
+        casting, checked = (
+            ("cast", True) if policy.on_drift == "widen" else (policy.on_drift, policy.check_values)
+        )
+        self._guard = CarryGuard(f"the carry of {loop}", casting, checked, _ADVICE, get)
+
+    def __call__(self, packed: PyTree, *args: PyTree) -> tuple[PyTree, ...]:
+        """The step's output, with the carry and `y` packed."""
+        given = Untouched(**dict(zip(self._names, (packed, *args), strict=True)))
+        with inside_loop():
+            new, y, *rest = self._step(snapshot(unpack(packed)), *map(unpack, args))
+            given.check()
+            riding = any(map(static_leaves, (packed, *args)))  # then `lax` has no result to match
+            y = pack(y, settings=setting_positions(y) if riding else ())
+            refuse_escaping_tracers(y, "y", given)
+            new = self._hold(packed, args, new)
+        if type(new) is _Unsettled and jit_is_disabled():
+            raise TypeError("the carry has to start wider")  # a Python loop would go on
+        return new if type(new) is _Unsettled else repack(new, packed), y, *rest
+
+    def _hold(self, packed: PyTree, args: tuple[PyTree, ...], new: PyTree) -> PyTree:
+        carry, free = unpack(packed), weak_positions(packed)
+        comparison = compare(carry, new, "carry")
+        if not comparison.changes and not comparison.mismatches:
+            return new
+        leaves = jax.tree.leaves(carry)
+        if comparison.mismatches and any(map(_is_ref, leaves + comparison.leaves)):
+            return new  # `lax` has the better words for a misused ref
+        suspect = functools.partial(self._suspect, packed, args)
+        if self._on_drift == "widen":
+            wider = _lossless_targets(comparison, suspect)
+        elif jit_is_disabled():  # a Python loop, in which nothing promotes the carry
+            if self._on_drift != "raise":
+                comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
+            return self._guard.hold_loosely(comparison, suspect, free)
+        elif _lax_will_promote(comparison, leaves, free):
+            return new
+        else:
+            wider = {} if self._on_drift == "raise" else _promoted_targets(comparison, free)
+        if not wider:
+            return self._guard.hold(comparison, suspect)
+        if self._on_drift == "warn":
+            drifts = comparison.drifts([c for c in comparison.changes if c.position in wider])
+            hint = ", and is started wider"
+            warn(DriftWarning(drift_message(self._guard.subject, drifts, suspect(), hint), drifts))
+        static = static_leaves(packed)
+        types = {i: type_of(x) for i, x in enumerate(leaves) if i not in static and aval_of(x)}
+        return _Unsettled(tuple((types | wider).items()))
+
+    def _suspect(self, packed: PyTree, args: tuple[PyTree, ...]) -> Suspect:
+        """Settings are put back as they were, since a trace would make arrays of them."""
+        given = (packed, *args)
+
+        def step(*trees: PyTree) -> PyTree:
+            return self._step(*map(unpack, map(repack, trees, given)))[0]
+
+        return Suspect(step, tuple(map(unpack, given)), self._names)
+
+
+def _is_ref(leaf: Leaf) -> bool:
+    return aval_of(leaf) is None and is_traceable(leaf)
+
+
+def _lax_will_promote(comparison: Comparison, leaves: list[Leaf], free: frozenset[int]) -> bool:
+    """Whether this is `lax`'s first pass, and it is going to make a second."""
+    promoted = [
+        c
+        for c in comparison.changes
+        if c.before.weak_type and not only_strengthened(c.before, c.after)
+    ]
+    return (
+        bool(promoted)
+        and all(c.after.kind != Kind.OPAQUE for c in promoted)
+        and all(type_of(leaves[position]).weak_type for position in free)
+    )
+
+
+def _promoted_targets(comparison: Comparison, free: frozenset[int]) -> dict[int, LeafType]:
+    """The leaves that should have started varying or, if they began weak, promoted."""
+    wider = {}
+    for position, before, after in comparison.changes:
+        target = join_varying(before, after)
+        if position in free and before.dtype != after.dtype:
+            target = promote_types(target, after)
+        if dataclasses.replace(target, weak_type=before.weak_type) != before:
+            wider[position] = target
+    return wider
+
+
+def _lossless_targets(comparison: Comparison, suspect: GetSuspect) -> dict[int, LeafType]:
+    """The leaves that should have started wider, for `on_drift="widen"`."""
+    wider = wider_dtypes(comparison, lambda: t.literals() if (t := suspect().retrace()) else {})
+    for position, before, after in comparison.changes:
+        target = join_varying(wider.get(position, before), after)
+        if refusal(dataclasses.replace(target, dtype=after.dtype), after) is Refusal.SHAPE:
+            target = join_shapes(target, after)
+        if target != before:
+            wider[position] = target
+    return wider

@@ -8,18 +8,25 @@ import jax
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._blame.causes import output_sites
-from .._blame.sites import Site, site_of_return
 from .._cast.checks import loss_message
 from .._compat import PyTreeDef
 from .._core.diff import Drift, compare, differ, same_static
-from .._core.joins import Value, join_dtypes, join_varying
-from .._core.rules import broadcasts, holds_literal, refusal, reshapes
-from .._core.settings import setting_positions
+from .._core.rules import (
+    Value,
+    broadcasts,
+    holds_literal,
+    join_dtypes,
+    join_varying,
+    refusal,
+    reshapes,
+)
 from .._core.tracing import trace
 from .._core.types import Leaf, LeafType, aval_of, type_of
+from .._report.causes import output_sites
 from .._report.errors import DriftError
-from .._report.text import MOST_LISTED, count, site_lines
+from .._report.formatting import MOST_LISTED, count, site_lines
+from .._report.sites import Site, site_of_return
+from .._step.packing import setting_positions
 
 
 @jax.tree_util.register_static

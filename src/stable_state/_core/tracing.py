@@ -1,5 +1,6 @@
 """Tracing a function for its types, without computing anything."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from .. import _compat
-from .._compat import PyTreeDef
+from .._compat import PyTreeDef, TracingFlag
 from .types import Kind, Leaf, as_operand, aval_of, dtype_of, kind_of, type_of
 
 
@@ -126,3 +127,25 @@ def _as_varying_as(tracer: Array, leaf: Leaf) -> Array:
     """Older JAX traces a `ShapeDtypeStruct` without its varying axes."""
     missing = _compat.varying_axes(aval_of(leaf)) - _compat.varying_axes(aval_of(tracer))
     return _compat.make_varying(tracer, missing) if missing else tracer
+
+
+_caller = TracingFlag()
+
+
+def inside_loop() -> contextlib.AbstractContextManager[None]:
+    """A loop can start state varying. Outside `shard_map`, saying so would only cost a trace."""
+    in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
+    return _caller.set("loop") if in_shard_map and not _caller.get() else contextlib.nullcontext()
+
+
+def inside_settle() -> contextlib.AbstractContextManager[None]:
+    """`settle` can also add slots, and raise a leaf's kind."""
+    return _caller.set("settle")
+
+
+def caller_can_vary() -> bool:
+    return bool(_caller.get())
+
+
+def caller_is_settle() -> bool:
+    return _caller.get() == "settle"

@@ -17,13 +17,13 @@ from .._core.tracing import Failure, trace, try_trace
 from .._core.types import Optimizer, aval_of, dtype_of, float_bits, is_half, is_inexact
 from .._optim.stabilize import check_optimizer, stabilize, stabilized
 from .._report.errors import DriftWarning, PrecisionWarning, check_callable
-from .audit_report import Audit, Options, Row, spell
+from .audit_report import Audit, Row, StabilizeKeywords, spell
 from .mixes import KEYWORD_SETS, MIXES, Keywords, Loss, Mix, as_given, state_drifts
 from .trial import Findings, run_trial
 
 _QUIET_SECONDS = 3.0
 
-_STATE_SETTINGS: list[Options] = [
+_STATE_SETTINGS: list[StabilizeKeywords] = [
     {"state_dtype": jnp.float32},
     {"state_dtype": jnp.bfloat16, "rounding": "stochastic"},
     {"state_dtype": jnp.int8},
@@ -102,11 +102,11 @@ class _Subject:
         row = row._replace(**found._asdict())
         return row if row.sound else row._replace(options=self._cure(tx, mix, found, castable))
 
-    def _cure(self, tx: Optimizer, mix: Mix, found: Findings, castable: bool) -> Options:
+    def _cure(self, tx: Optimizer, mix: Mix, found: Findings, castable: bool) -> StabilizeKeywords:
         leaves = jax.tree.leaves(mix.retyped_params(self.params))
         half = any(is_half(dtype_of(leaf)) for leaf in leaves)
         made = stabilized(tx)
-        cure: Options = {}
+        cure: StabilizeKeywords = {}
         if (
             made
             and made.options.narrow_dtype is not None

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from .._core.diff import Drift
-from .._report import html
-from .._report.text import join_truncated, shorten
+from .._report.formatting import html_table, join_truncated, shorten
 
-Options = dict[str, Any]
+StabilizeKeywords = dict[str, Any]
 
 _HEADER = ("mix", "state", "stalls", "wrong updates", "stuck weights", "cure")
 _BYTES = "bytes of the parameters and the state together"
@@ -22,7 +21,7 @@ class Row(NamedTuple):
     drifts: tuple[Drift, ...] = ()
     error: str = ""
     stalls: tuple[str, ...] = ()
-    options: Options | None = None
+    options: StabilizeKeywords | None = None
     wrong_updates: tuple[str, ...] = ()
     stuck_weights: tuple[str, ...] = ()
 
@@ -55,7 +54,7 @@ class Audit:
     mixed_by_hand: bool = False
 
     @property
-    def options(self) -> Options | None:
+    def options(self) -> StabilizeKeywords | None:
         """The keywords of the one `stabilize` call that cures every row that can be cured."""
         cures = [row.options for row in self._counted if row.options is not None]
         if not cures:
@@ -92,8 +91,8 @@ class Audit:
     def _repr_html_(self) -> str:
         rows = [(r.mix, r.verdict, "\n".join(_details(r)), r.cure) for r in self._counted]
         sizes = [(name, f"{size:,}") for name, size in self.bytes.items()]
-        findings = html.table(self._summary(), ("mix", "state", "leaves", "cure"), rows)
-        return findings + html.table(_BYTES, ("setting", "bytes"), sizes)
+        findings = html_table(self._summary(), ("mix", "state", "leaves", "cure"), rows)
+        return findings + html_table(_BYTES, ("setting", "bytes"), sizes)
 
     def _summary(self) -> str:
         if not self:
@@ -101,7 +100,7 @@ class Audit:
         return "no cure found" if self.options is None else f"recommended: {spell(self.options)}"
 
 
-def spell(options: Options) -> str:
+def spell(options: StabilizeKeywords) -> str:
     values = (f'"{x}"' if isinstance(x, str) else f"jnp.{x.__name__}" for x in options.values())
     keywords = "".join(f", {name}={value}" for name, value in zip(options, values, strict=True))
     return f"stabilize(tx{keywords})"

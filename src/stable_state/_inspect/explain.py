@@ -8,22 +8,22 @@ from typing import NamedTuple
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._blame.sites import Site, refused_call
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, Trace, try_trace
-from .._report import html
 from .._report.advice import WATCH
 from .._report.errors import DriftError, Suspect, check_callable, with_causes
-from .._report.text import (
+from .._report.formatting import (
     MOST_LISTED,
     Record,
     block,
     cause_lines,
     count,
     group,
+    html_table,
     leaf_line,
     site_lines,
 )
+from .._report.sites import Site, refused_call
 from .._step.calling import Step, StepCall
 
 _LEAVES_A_FINDING = 3
@@ -95,7 +95,7 @@ class Explanation:
     def _repr_html_(self) -> str:
         if refused := self.refused:
             row = "\n".join(site_lines("raised", refused.site)), refused.reason, refused.remedy
-            return html.table(refused.headline, ("call", "reason", "remedy"), [row])
+            return html_table(refused.headline, ("call", "reason", "remedy"), [row])
         findings = self.findings
         rows = [
             (
@@ -106,7 +106,7 @@ class Explanation:
             )
             for members in findings
         ]
-        return html.table(self._headline(findings), ("leaves", "change", "cause", "remedy"), rows)
+        return html_table(self._headline(findings), ("leaves", "change", "cause", "remedy"), rows)
 
     def _headline(self, findings: list[list[Record]]) -> str:
         if not findings:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._cast.dtypes import floats_like
+from .._cast.enforce import floats_like
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, try_trace
 from .._core.types import (

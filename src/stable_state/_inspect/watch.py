@@ -11,8 +11,8 @@ from jaxtyping import PyTree
 
 from .._core.diff import Drift
 from .._report.errors import DriftError, DriftWarning, check_callable, check_choice, warn
-from .listening import listening
-from .recompiles import Arguments, Returned, explain_recompile
+from .compilations import listening
+from .watch_report import Arguments, Returned, explain_recompile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

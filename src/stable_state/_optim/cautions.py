@@ -8,21 +8,21 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._blame.graph import Graph
-from .._cast.dtypes import promote
+from .._cast.enforce import promote
 from .._codecs.fields import measures_distance
 from .._codecs.int8 import is_quantized
 from .._codecs.selection import Selection
-from .._codecs.states import PrecisionState
+from .._codecs.storage import PrecisionState
 from .._core.diff import Comparison
+from .._core.graph import Graph
 from .._core.rules import holds
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_ending, by_path, containers
 from .._core.types import FLOAT16, FLOAT32, DType, Leaf, Optimizer, dtype_of, is_half, is_inexact
 from .._report.errors import warn_precision
-from .._report.text import join_truncated
-from .calls import enclosing
+from .._report.formatting import join_truncated
 from .frozen import default_grads, own_leaves, trainable
+from .inner import enclosing
 from .masks import showing
 from .options import Options
 

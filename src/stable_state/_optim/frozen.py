@@ -17,7 +17,7 @@ from .._core.diff import Drift
 from .._core.trees import by_path, counterparts, is_none, none_paths, with_leaves
 from .._core.types import Kind, Leaf, aval_of, dtype_of, is_inexact, is_python_scalar, type_of
 from .._report.errors import DriftError
-from .._report.text import MOST_LISTED, join_truncated
+from .._report.formatting import MOST_LISTED, join_truncated
 from .masks import OwnLeaves
 
 

@@ -8,20 +8,19 @@ import optax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.dtypes import made_strong, promote
-from .._cast.noise import Key, start_noise
+from .._cast.enforce import made_strong, promote
 from .._cast.placement import homes_of, place_beside, sharded_like, vary_beside
-from .._codecs.plan import Codec
+from .._cast.rounding import Key, start_noise
 from .._codecs.selection import select
-from .._codecs.states import PrecisionState, StochasticState
+from .._codecs.storage import Codec, PrecisionState, StochasticState
 from .._codecs.weights import zero_residuals
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_ending, by_path
 from .._core.types import DType, Leaf, Optimizer, is_concrete
 from .._step.packing import pack, unpack
-from .calls import enclosing, is_enclosed
 from .cautions import warn_of_half_precision, warn_of_undecided_leaves, warn_of_unseen_dtypes
 from .frozen import own_leaves, trainable
+from .inner import enclosing, is_enclosed
 from .masks import showing
 from .options import Options, check_available
 

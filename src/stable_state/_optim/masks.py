@@ -16,8 +16,8 @@ import jax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.convert import astype
-from .._cast.dtypes import is_narrower
+from .._cast.enforce import is_narrower
+from .._cast.leaves import astype
 from .._core.tracing import Failure, attempt
 from .._core.trees import by_path, none_paths, with_leaves
 from .._core.types import Leaf, dtype_of, is_python_scalar

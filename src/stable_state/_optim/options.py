@@ -11,9 +11,9 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from .._cast.enforce import OnDrift
-from .._cast.noise import Key, check_key
+from .._cast.rounding import Key, check_key
 from .._codecs.selection import KeepWide
-from .._codecs.states import PrecisionState, StochasticState, Wrapper
+from .._codecs.storage import PrecisionState, StochasticState, Wrapper
 from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf
 from .._report.errors import check_choice, check_flag
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from .._cast.enforce import OnDrift
-from .._cast.noise import Key
+from .._cast.rounding import Key
 from .._core.types import Optimizer
 from .init import init_state
 from .options import KeepWideLike, Options, Rounding, UpdatesLike, Weights, parse_options

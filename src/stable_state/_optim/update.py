@@ -7,27 +7,23 @@ import optax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.dtypes import with_dtypes
-from .._cast.enforce import enforce, is_refused, vet
-from .._cast.noise import next_noise
+from .._cast.enforce import enforce, is_refused, vet, with_dtypes
 from .._cast.placement import in_memory_spaces, offloaded, on_device
-from .._codecs.plan import AS_IT_IS, Plan, is_stored_apart
+from .._cast.rounding import next_noise
 from .._codecs.scheduling import one_parameter_at_a_time
-from .._codecs.states import PrecisionState
+from .._codecs.storage import AS_IT_IS, Plan, PrecisionState, is_stored_apart
 from .._codecs.weights import round_onto_weights, with_residuals
 from .._core.diff import Change, Comparison, compare
-from .._core.joins import join_varying
-from .._core.rules import refusal_of
+from .._core.rules import join_varying, refusal_of
+from .._core.tracing import caller_can_vary, caller_is_settle
 from .._core.trees import counterparts
 from .._core.types import FLOAT32, DType, Kind, Leaf, LeafType, Optimizer, dtype_of, is_half
 from .._report.errors import DriftWarning, Suspect, drift_message, warn
-from .._step.widening import caller_can_vary, caller_is_settle
-from .calls import Call
 from .cautions import warn_of_flushed_updates
 from .frozen import Frozen, gradients_without_state
+from .inner import PROMOTED, Call, Result, promotions, run_update
 from .options import Options, check_available
-from .retry import PROMOTED, Result, promotions, run_update
-from .setting import check_setting
+from .state_check import check_setting
 
 _SUBJECT = "the optimizer's output"
 

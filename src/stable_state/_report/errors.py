@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._blame.causes import Cause, find_causes
 from .._core.diff import Drift
-from .._core.frames import user_stacklevel
 from .._core.rules import refusal_of
 from .._core.tracing import Trace, try_trace
-from .text import MOST_LISTED, Record, count, listing
+from .causes import Cause, find_causes
+from .formatting import MOST_LISTED, Record, count, listing
+from .sites import user_stacklevel
 
 # Blame traces the step again, which would make an error about a huge tree slow.
 _MOST_LEAVES_TO_RETRACE = 5_000

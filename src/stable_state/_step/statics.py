@@ -22,10 +22,10 @@ from jax.tree_util import keystr
 from jaxtyping import PyTree
 
 from .._core.diff import Drift, describe
-from .._core.frames import Owner, owner
 from .._core.types import Leaf
 from .._report.advice import REGISTER
 from .._report.errors import DriftError
+from .._report.sites import Owner, owner
 from .packing import static_leaves, unpack
 
 _CONTAINERS = list | tuple | set | frozenset | collections.deque

@@ -10,17 +10,16 @@ from jax.core import Tracer
 from jax.tree_util import DictKey, KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._blame.causes import Cause, Operand, find_causes
 from .._cast.placement import placement
 from .._core.diff import Drift
 from .._core.tracing import Failure, Trace, abstract, attempt, try_trace
 from .._core.trees import by_path, key_name, with_leaves
 from .._core.types import Leaf, is_concrete, is_python_scalar
+from .._report.causes import Cause, Operand, find_causes
 from .._report.errors import changed_in
-from .._report.text import MOST_LISTED, Record, cause_lines, shorten
-from .._step.calling import positional_names
-from .._step.mutables import snapshot
-from .compiles import Seen, changes
+from .._report.formatting import MOST_LISTED, Record, cause_lines, shorten
+from .._step.calling import positional_names, snapshot
+from .compilations import Seen, changes
 
 Function = Callable[..., PyTree]
 References = Sequence[weakref.ref[jax.Array] | None]

@@ -9,9 +9,9 @@ from jax.tree_util import KeyPath, keystr
 
 from .. import _compat
 from .._core.diff import ASPECTS, Drift
+from .._core.graph import Graph, Node
 from .._core.tracing import Trace
 from .._core.types import Kind, LeafType, from_aval
-from .graph import Graph, Node
 from .sites import Site, is_explicit_cast, site_of
 
 IsWrong = Callable[[Node], bool]

@@ -7,18 +7,17 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._cast.dtypes import promote
+from .._cast.enforce import promote
 from .._cast.like import cast_like
-from .._cast.noise import Noise, start_noise, streams
 from .._cast.placement import on_device
+from .._cast.rounding import Noise, start_noise, streams
 from .._core.diff import compare
 from .._core.tracing import trace
 from .._core.trees import by_path, none_paths, with_leaves
 from .._core.types import FLOAT32, Leaf, dtype_of, is_half
 from .._report.errors import drift_error
 from .int8 import is_quantized
-from .plan import Plan, codec_of
-from .states import PrecisionState, Wrapper, is_wrapper
+from .storage import Plan, PrecisionState, Wrapper, codec_of, is_wrapper
 from .weights import convert_residual, master
 
 Tree = TypeVar("Tree")

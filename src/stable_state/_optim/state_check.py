@@ -4,19 +4,26 @@ import jax
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._cast.dtypes import is_narrower
-from .._codecs.plan import BFloat16, Codec, Int8, codec_of, is_stored_apart
+from .._cast.enforce import is_narrower
 from .._codecs.selection import select
-from .._codecs.states import PrecisionState, is_wrapper
+from .._codecs.storage import (
+    BFloat16,
+    Codec,
+    Int8,
+    PrecisionState,
+    codec_of,
+    is_stored_apart,
+    is_wrapper,
+)
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_path
 from .._core.types import FLOAT32, DType, Optimizer, aval_of, dtype_of, is_half
 from .._report.errors import DriftError, warn_precision
-from .._report.text import join_truncated
+from .._report.formatting import join_truncated
 from .._step.memo import memo_of
-from .calls import is_enclosed
 from .frozen import trainable
 from .init import wide_init
+from .inner import is_enclosed
 from .options import Options
 
 _CONVERT = "state = stable_state.convert_state(state, tx.init(params))"

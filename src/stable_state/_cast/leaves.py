@@ -11,8 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from .. import _compat
 from .._core.diff import on_other_meshes
-from .._core.joins import python_zero
-from .._core.rules import reshapes
+from .._core.rules import python_zero, reshapes
 from .._core.types import DType, Kind, Leaf, LeafType, is_python_scalar, kind_of, type_of
 
 

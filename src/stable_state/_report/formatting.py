@@ -1,15 +1,15 @@
 """Drift records as text."""
 
+import html
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._blame.causes import Cause, Operand
-from .._blame.sites import Line, Site
 from .._core.diff import Drift
-from .._core.frames import short_name
 from .._core.types import LeafType
 from . import advice
+from .causes import Cause, Operand
+from .sites import Line, Site, short_name
 
 MOST_LISTED = 20
 _MOST_SITES = 3
@@ -128,3 +128,17 @@ def _operand(operand: Operand) -> str:
         "cast": "an explicit cast",
         "operation": "the operation's own result type",
     }[operand.source]
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Every string is escaped here, so a dict key or a source line stays text."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        style = "text-align:left;vertical-align:top;white-space:pre-wrap"
+        return "".join(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells)
+
+    body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in rows)
+    return (
+        f"<table><caption>{html.escape(caption)}</caption>"
+        f"<thead><tr>{row('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+    )

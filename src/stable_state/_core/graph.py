@@ -6,7 +6,7 @@ from jax.core import AbstractValue
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .. import _compat
-from .._core.types import Kind, kind_of
+from .types import Kind, kind_of
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)

@@ -1,7 +1,9 @@
-"""Running a step for real, to see whether and why it compiles again."""
+"""Hearing of backend compilations in the calling thread."""
 
+import contextvars
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,37 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from .._cast.placement import Placement, laid_out_like, moved, offloaded, placements
+from .._compat import is_compile_event
 from .._core.diff import Drift, compare
-from .._core.settings import setting_positions
 from .._core.tracing import abstract
 from .._core.types import is_concrete
 from .._step.calling import StepCall
-from .._step.packing import pack, unpack
-from .listening import listening
+from .._step.packing import pack, setting_positions, unpack
+
+T = TypeVar("T")
+
+_listeners: contextvars.ContextVar[tuple[Callable[[], None], ...]]
+_listeners = contextvars.ContextVar("listeners", default=())
+
+
+def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
+    """Runs `call`. `on_compile` runs after each compilation, before the program does."""
+    _subscribe()
+    token = _listeners.set((on_compile, *_listeners.get()))
+    try:
+        return call()
+    finally:
+        _listeners.reset(token)
+
+
+@functools.cache  # once, and for good: older JAX cannot remove a listener
+def _subscribe() -> None:
+    def hear(event: str, duration_secs: float, **_: str | int) -> None:
+        if is_compile_event(event):
+            for listener in _listeners.get():
+                listener()
+
+    jax.monitoring.register_event_duration_secs_listener(hear)
 
 
 class Seen(NamedTuple):

@@ -1,1 +1,0 @@
-"""From a drifted output back to the source line that changed it."""
