@@ -4,7 +4,7 @@ from . import testing
 from ._cast.like import cast_like
 from ._codecs.int8 import Quantized
 from ._codecs.recoding import convert_state, master_weights, plain_state
-from ._codecs.storage import PrecisionState, StochasticState
+from ._codecs.storage import EightBitState, PrecisionState, StochasticState
 from ._control.branches import cond, switch
 from ._control.loops import fori_loop, scan, while_loop
 from ._control.settle import settle
@@ -19,11 +19,14 @@ from ._optim.stabilize import stabilize
 from ._report.errors import DriftError, DriftWarning, PrecisionWarning
 from ._step.guard import stabilize_step
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Audit",
     "Drift",
     "DriftError",
     "DriftWarning",
+    "EightBitState",
     "Explanation",
     "LeafType",
     "PrecisionState",

@@ -12,7 +12,7 @@ from ._inspect.compilations import Recompile, find_recompile, is_compiled
 from ._inspect.explain import Explanation, two_steps, watch_hint
 from ._optim.frozen import default_grads
 from ._optim.stabilize import check_optimizer
-from ._report.errors import DriftError, Suspect, changed_in, check_callable, with_causes
+from ._report.errors import DriftError, Replay, changed_in, check_callable, with_causes
 from ._report.formatting import MOST_LISTED, Record, listing
 from ._step.calling import Step, StepCall
 
@@ -64,7 +64,7 @@ def assert_state_invariant(
         applied = trace(made_strong, params).result
         state = trace(tx.init, params).result
         names = ("state", "grads", "params", "extra_args")
-        call = Suspect(step, (state, *arguments(params)), names)
+        call = Replay(step, (state, *arguments(params)), names)
         return two_steps(call, second_args=arguments(applied), most_blamed=MOST_LISTED)
 
     _fail_on("the optimizer state", find)
@@ -125,8 +125,8 @@ def _recompile_message(found: Recompile, call: StepCall) -> str:
             "function or static value that is made on each call"
         )
     causes = dict.fromkeys(c.replace("_", " ") for drift in found.drifts for c in drift.changes)
-    suspect = call.on(found.carry)
+    replay = call.on(found.carry)
     records = [Record(drift) for drift in found.drifts[:MOST_LISTED]]
-    records = with_causes(records, suspect.retrace(), suspect.names)
+    records = with_causes(records, replay.retrace(), replay.names)
     headline += f", because step {found.step - 1} changed the carry's {' and '.join(causes)}"
     return "\n\n".join([listing(headline, records, len(found.drifts)), *watch_hint(records)])

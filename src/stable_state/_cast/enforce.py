@@ -21,7 +21,7 @@ from .._core.types import (
     kind_of,
     type_of,
 )
-from .._report.errors import DriftWarning, Suspect, drift_error, drift_message, warn
+from .._report.errors import DriftWarning, Replay, drift_error, drift_message, warn
 from .checks import check_casts
 from .leaves import astype, convert
 
@@ -33,11 +33,11 @@ def enforce(
     subject: str,
     *,
     on_drift: OnDrift = "cast",
-    suspect: Suspect | None = None,
+    replay: Replay | None = None,
     check_values: bool = False,
 ) -> list[PyTree]:
     """Returns each compared tree in the types it should have, or raises one `DriftError`."""
-    vet(comparisons, subject, on_drift, suspect)
+    report(comparisons, subject, on_drift, replay)
     trees = []
     for comparison in comparisons:
         tree = comparison.tree
@@ -50,16 +50,16 @@ def enforce(
     return trees
 
 
-def vet(
-    comparisons: Sequence[Comparison], subject: str, on_drift: OnDrift, suspect: Suspect | None
+def report(
+    comparisons: Sequence[Comparison], subject: str, on_drift: OnDrift, replay: Replay | None
 ) -> None:
     """Raises or warns as `on_drift` asks, and repairs nothing."""
     if any(map(is_refused, comparisons)) or (
         on_drift == "raise" and any(map(repairs, comparisons))
     ):
-        raise drift_error(subject, _drifts(comparisons), suspect)
+        raise drift_error(subject, _drifts(comparisons), replay)
     if on_drift == "warn" and (drifts := _drifts(comparisons)):
-        warn(DriftWarning(drift_message(subject, drifts, suspect, ", and was cast back"), drifts))
+        warn(DriftWarning(drift_message(subject, drifts, replay, ", and was cast back"), drifts))
 
 
 def repairs(comparison: Comparison) -> list[Change]:

@@ -1,14 +1,16 @@
-"""`cast_like`: one tree, in the types and places of another."""
+"""`cast_like`, which gives one tree the types and placement of another."""
 
 import dataclasses
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._core.diff import Change, Comparison, compare
 from .._core.rules import holds
-from .._core.types import BFLOAT16, FLOAT16, FLOAT32, LeafType, type_of
+from .._core.types import FLOAT32, LeafType, is_half, type_of
+from .._report.errors import warn_precision
 from .checks import check_casts
 from .enforce import enforce
 from .leaves import convert
@@ -21,20 +23,28 @@ Tree = TypeVar("Tree")
 def cast_like(
     tree: Tree, like: PyTree, *, check_values: bool = False, key: Key | None = None
 ) -> Tree:
-    """Gives `tree` the types of `like`, by the cast rules, or raises `DriftError`.
+    """Casts `tree` to the types of `like`, as far as the cast rules allow.
 
-    Outside a trace, arrays also move to the devices and layouts of their counterparts, so a
-    restored checkpoint runs on the program that was compiled for `like`.
+    Outside `jit`, each array also moves to the devices and layout of its counterpart. A restored
+    checkpoint then runs on the program that was compiled for `like`.
 
     Args:
-        tree: The values.
-        like: A tree of the same structure: arrays, scalars or `ShapeDtypeStruct`s.
-        check_values: Raise at run time if a cast overflows, or changes an integer.
-        key: With a random key or integer seed, narrowing to bfloat16 or float16 is stochastic,
-            so that a moving average keeps moving. Pass a new one on each step.
+        tree: The values to cast.
+        like: A tree of the same structure, with arrays, scalars or `ShapeDtypeStruct`s as leaves.
+        check_values: Whether to raise at run time if a cast overflows or changes an integer.
+        key: A random key or an integer seed. If it is given, casts to bfloat16, float16 and float8
+            round stochastically, so that a moving average does not stall. Use a new one on each
+            step.
 
-    >>> ss.cast_like({"w": jnp.ones(2)}, {"w": jnp.zeros(2, jnp.bfloat16)})
-    {'w': Array([1, 1], dtype=bfloat16)}
+    Returns:
+        The values of `tree`, in the types of `like`.
+
+    Raises:
+        DriftError: If the structures differ, or the cast rules refuse a leaf.
+
+    Examples:
+        >>> ss.cast_like({"w": jnp.ones(2)}, {"w": jnp.zeros(2, jnp.bfloat16)})
+        {'w': Array([1, 1], dtype=bfloat16)}
     """
     comparison = compare(like, tree, "tree")
     cast = enforce([comparison], "the tree")[0] if key is None else _with_noise(comparison, key)
@@ -45,19 +55,24 @@ def cast_like(
 
 
 def _with_noise(comparison: Comparison, key: Key) -> PyTree:
+    """Casts the compared tree, going through float32 and stochastic rounding where it narrows."""
     check_key(key)
 
     def narrows(change: Change) -> bool:
         position, before, after = change
         concrete = not isinstance(comparison.leaves[position], jax.ShapeDtypeStruct)
-        half = before.dtype in (BFLOAT16, FLOAT16)
-        return concrete and half and not holds(before.dtype, after.dtype)
+        return concrete and is_half(before.dtype) and not holds(before.dtype, after.dtype)
 
     def in_float32(change: Change) -> LeafType:
         if not narrows(change):
             return change.before
         return dataclasses.replace(change.before, dtype=FLOAT32, memory_space="device")
 
+    if any(c.before.dtype == FLOAT32 and c.after.dtype == jnp.float64 for c in comparison.changes):
+        warn_precision(
+            "key applies only to floats narrower than 32 bits, so float64 is rounded to the "
+            "nearest float32. Leave the key out for those leaves."
+        )
     leaves = jax.tree.leaves(enforce([comparison.retarget(in_float32)], "the tree")[0])
     targets = {c.position: c.before for c in comparison.changes if narrows(c)}
     for (position, target), stream in zip(

@@ -1,13 +1,17 @@
-"""Where concrete arrays live. This is no part of their type, but `jit` compiles for it."""
+"""The devices, shardings and memory that arrays are on.
 
-import math
+Most of this is not part of an array's type, but `jit` still compiles again when it changes.
+"""
+
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.core import Tracer
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
@@ -20,7 +24,7 @@ from .leaves import widen
 
 
 class Placement(NamedTuple):
-    """Where an array lives, in a form that outlasts its donation."""
+    """Where an array is. Unlike the array, this can still be read after donation."""
 
     sharding: Sharding
     committed: bool
@@ -29,41 +33,106 @@ class Placement(NamedTuple):
 
 
 def place_beside(state: PyTree, params: PyTree) -> PyTree:
-    """Replicates the leaves that have no home yet, such as counters, where `params` live."""
-    homes = homes_of(params)
-    if len(homes) != 1 or None in homes:
+    """Replicates the uncommitted leaves of `state`, such as counters, on the devices of `params`.
+
+    The first step would move them there anyway, and the second would then compile again.
+    """
+    shardings = replicated_shardings(params)
+    if len(shardings) != 1 or None in shardings:
         return state
-    (home,) = homes
+    (sharding,) = shardings
     return jax.tree.map(
-        lambda x: jax.device_put(x, home) if is_concrete(x) and not x.committed else x, state
+        lambda x: jax.device_put(x, sharding) if is_concrete(x) and not x.committed else x, state
     )
 
 
-def homes_of(tree: PyTree) -> set[Sharding | None]:
-    """For each set of devices that leaves are committed to, the sharding that replicates on it."""
+def without_shared_buffers(state: PyTree, params: PyTree) -> PyTree:
+    """Copies each leaf that shares its buffer with another, since a buffer can be donated once."""
+    leaves, treedef = jax.tree.flatten(state)
+    if not any(map(is_concrete, leaves)):
+        return state
+    taken = {_buffer_of(leaf) for leaf in jax.tree.leaves(params) if is_concrete(leaf)}
+    for position, leaf in enumerate(leaves):
+        buffer = _buffer_of(leaf) if is_concrete(leaf) else None
+        if buffer is not None and buffer in taken:
+            leaves[position] = copy_of(leaf)
+        taken.add(buffer)
+    return treedef.unflatten(leaves)
+
+
+def copy_of(x: Array) -> Array:
+    """Returns a copy in a new buffer, with the same type, placement and layout."""
+    if offloaded(x):
+        return jax.device_put(x, x.sharding, may_alias=False)
+    return laid_out_like(jnp.copy(x), x)
+
+
+def _buffer_of(x: Array) -> int | None:
+    shards = () if x.is_deleted() or not x.size else x.addressable_shards
+    return shards[0].data.unsafe_buffer_pointer() if shards else None
+
+
+def replicated_shardings(tree: PyTree) -> set[Sharding | None]:
+    """Returns a replicated sharding for each set of devices that leaves are committed to."""
     committed = (x for x in jax.tree.leaves(tree) if is_concrete(x) and x.committed)
     return {_replicated(x.sharding) for x in committed}
 
 
-def sharded_like(x: Array, param: Array) -> Array:
-    """Shards `x` as `param` is, along the automatic axes that divide it."""
-    home = param.sharding
-    if not isinstance(home, NamedSharding) or home.mesh.explicit_axes:
-        return x
+def shard_like_parameters(state: PyTree, params: PyTree) -> PyTree:
+    """On an automatic mesh, gives each leaf the sharding of the parameter that it belongs to.
 
-    def divides(names: str | tuple[str, ...], size: int) -> bool:
-        axes = names if isinstance(names, tuple) else (names,)
-        return size % math.prod(home.mesh.shape[name] for name in axes) == 0
+    Zeros do not depend on the parameters, so under `jit` the compiler would replicate them.
+    """
+    on_a_mesh = {keys: x for keys, x in by_path(params).items() if _automatic_mesh(x) is not None}
 
-    axes = zip(home.spec, x.shape, strict=False)
-    spec = PartitionSpec(*(names if names and divides(names, n) else None for names, n in axes))
-    return jax.lax.with_sharding_constraint(x, NamedSharding(home.mesh, spec))
+    def shard(keys: KeyPath, leaf: Leaf) -> Leaf:
+        param = by_ending(keys, on_a_mesh)
+        if not isinstance(leaf, jax.Array) or param is None or leaf.shape != param.shape:
+            return leaf
+        if isinstance(param, Tracer):
+            return shard_alike(leaf, lax.stop_gradient(param))[0] if leaf.ndim else leaf
+        if is_concrete(leaf) and leaf.committed:  # The optimizer has placed it on purpose.
+            return leaf
+        return lax.with_sharding_constraint(
+            leaf, NamedSharding(param.sharding.mesh, param.sharding.spec)
+        )
+
+    return jax.tree.map_with_path(shard, state) if on_a_mesh else state
+
+
+def possible_shard_counts(x: Leaf) -> list[set[int]]:
+    """Returns, for each axis of `x`, the numbers of shards that it may be split into.
+
+    For a tracer on an automatic mesh we cannot know, so any mesh axis that divides it counts.
+    """
+    sharding = type_of(x).sharding if isinstance(x, Tracer) else getattr(x, "sharding", None)
+    mesh = _automatic_mesh(x)
+    if isinstance(x, Tracer) and mesh is not None:
+        sizes = {mesh.size, *mesh.shape.values()}
+        return [{count for count in sizes if length % count == 0} for length in x.shape]
+    if not isinstance(sharding, NamedSharding):
+        return [{1}] * x.ndim
+    return [
+        {n // (each or 1) or 1}
+        for n, each in zip(x.shape, sharding.shard_shape(x.shape), strict=True)
+    ]
+
+
+def _automatic_mesh(x: Leaf) -> Mesh | AbstractMesh | None:
+    """Returns the mesh that `x` is on, if it has several devices and only automatic axes."""
+    if isinstance(x, Tracer):
+        mesh = type_of(x).mesh or jax.sharding.get_abstract_mesh()
+    else:
+        mesh = getattr(x.sharding, "mesh", None) if is_concrete(x) else None
+    if mesh is None or mesh.empty or mesh.size == 1:
+        return None
+    return mesh if set(mesh.auto_axes) == set(mesh.axis_names) else None
 
 
 def vary_beside(state: PyTree, params: PyTree) -> PyTree:
-    """In `shard_map`, makes each parameter's state as varying as the parameter is.
+    """In `shard_map`, makes each parameter's state vary over the same axes as the parameter.
 
-    `jnp.full` never does that by itself, nor in older JAX does `jnp.zeros_like`.
+    `jnp.full` never does that by itself, and in older JAX neither does `jnp.zeros_like`.
     """
     if not any(isinstance(x, Tracer) and type_of(x).varying for x in jax.tree.leaves(params)):
         return state
@@ -79,12 +148,12 @@ def vary_beside(state: PyTree, params: PyTree) -> PyTree:
 
 
 def on_device(tree: PyTree) -> PyTree:
-    """Fetches the leaves that live in host memory."""
+    """Moves the leaves that are in host memory to the device."""
     return in_memory_spaces(tree, dict.fromkeys(offloaded(tree), "device"))
 
 
 def offloaded(tree: PyTree) -> dict[int, str]:
-    """By position, the memory space of each leaf that is not on the device."""
+    """Returns the memory space of each leaf that is not on the device, by position."""
     spaces = (_compat.memory_space(getattr(x, "aval", None)) for x in jax.tree.leaves(tree))
     return {position: space for position, space in enumerate(spaces) if space != "device"}
 
@@ -99,23 +168,25 @@ def in_memory_spaces(tree: PyTree, spaces: dict[int, str]) -> PyTree:
 
 
 def place_like(x: Leaf, like: Leaf) -> Leaf:
-    """`x`, living where `like` does. Tracers and non-array leaves pass through."""
+    """Moves `x` to the devices and layout of `like`. Tracers and non-arrays pass through."""
     if isinstance(x, Tracer) or isinstance(like, Tracer):
         return x
     if not isinstance(like, jax.Array | jax.ShapeDtypeStruct) or like.dtype == jax.dtypes.float0:
         return x
-    home = like.sharding
-    homeless = home is None or isinstance(getattr(home, "mesh", None), AbstractMesh)
-    pinned = getattr(like, "committed", True) and not homeless
+    sharding = like.sharding
+    has_devices = sharding is not None and not isinstance(
+        getattr(sharding, "mesh", None), AbstractMesh
+    )
+    committed = has_devices and getattr(like, "committed", True)
     if isinstance(x, jax.ShapeDtypeStruct):
-        return x.update(sharding=home) if pinned else x
+        return x.update(sharding=sharding) if committed else x
     if not is_concrete(x):
-        x = jax.device_put(x, home) if pinned else jnp.asarray(x)
-    if home is None or homeless:
+        x = jax.device_put(x, sharding) if committed else jnp.asarray(x)
+    if sharding is None or not has_devices:
         return x
-    if x.committed != pinned or not _equivalent(x.sharding, home, x.ndim):
-        stays = pinned or type_of(x).weak_type or not x.is_fully_addressable
-        x = jax.device_put(x, home) if stays else _uncommitted(x)
+    if x.committed != committed or not _equivalent(x.sharding, sharding, x.ndim):
+        can_uncommit = not committed and not type_of(x).weak_type and x.is_fully_addressable
+        x = _uncommitted(x) if can_uncommit else jax.device_put(x, sharding)
     return laid_out_like(x, like)
 
 
@@ -144,7 +215,10 @@ def moved(
     *,
     or_committed: bool,
 ) -> list[Drift]:
-    """The leaves that moved between two `placements`; optionally those pinned in place too."""
+    """Lists the leaves that moved between two results of `placements`.
+
+    With `or_committed`, a leaf that only became committed or uncommitted counts too.
+    """
     drifts = []
     for keys, old in before.items():
         new = after.get(keys, old)
@@ -161,7 +235,7 @@ def moved(
 
 
 def _uncommitted(x: Array) -> Array:
-    """`jit` compiles apart for committed arrays, and only a trip to the host undoes that."""
+    """Returns `x` as an uncommitted array. Only a copy through the host can do that."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = _uncommitted(jax.random.key_data(x))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

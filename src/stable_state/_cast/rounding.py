@@ -1,28 +1,37 @@
-"""The noise of stochastic rounding. A resumed run depends on its exact bits.
+"""Stochastic rounding, and the noise that drives it. A resumed run depends on its exact bits.
 
-It is a hash of each element's index, which is many times cheaper than `jax.random` and needs
+The noise is a hash of each element's index. That is many times cheaper than `jax.random`, and needs
 no communication, however the array is sharded.
+
+Rounding is done on the bits, because under `jit` XLA removes a cast to bfloat16 that is followed by
+a cast back. For example, 1 + 2**-9 lies a quarter of the way from the bfloat16 value 1 to the next
+one. Adding 16 random bits below bfloat16's last bit carries into that bit a quarter of the time.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Float32, UInt32
+from jaxtyping import Array, ArrayLike, Float, Float32, PyTree, UInt32
 
-from .._core.types import BFLOAT16, DType, Kind, kind_of, type_of
+from .._compat import to_memory_space
+from .._core.types import BFLOAT16, DType, Kind, Leaf, is_concrete, is_inexact, kind_of, type_of
 from .leaves import convert
 
-Key = ArrayLike  # a typed or raw key, or an integer seed
-Noise = UInt32[Array, "3"]  # two words of seed, and the step
-Stream = UInt32[Array, "2"]  # the noise of one leaf on one step
+Key = ArrayLike  # a typed or raw random key, or an integer seed
+Noise = UInt32[Array, "3"]  # two words of seed, and the step count
+Stream = UInt32[Array, "2"]  # the seed of one leaf on one step
+Floats = Float32[Array, "*shape"]
 
 _u32 = np.uint32
 _GOLDEN = _u32(0x9E3779B1)
+_MAGNITUDE, _INFINITY, _QUIET = _u32(0x7FFFFFFF), _u32(0x7F800000), _u32(0x00400000)
+_LARGEST_BF16, _UPPER_HALF = _u32(0x7F7F0000), _u32(0xFFFF0000)
 _RAW_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
 
 
@@ -38,11 +47,58 @@ def check_key(key: object) -> None:
 
 
 def start_noise(key: Key) -> Noise:
-    if (shape := np.shape(key)) in _RAW_KEYS:
+    shape = np.shape(key)
+    if shape in _RAW_KEYS:
         key = jax.random.wrap_key_data(jnp.asarray(key), impl=_RAW_KEYS[shape])
     elif isinstance(key, int) or kind_of(type_of(key).dtype) == Kind.INT:
         key = jax.random.key(key)
     return jnp.append(jax.random.bits(key, (2,), jnp.uint32), _u32(0))
+
+
+def seed_from(params: PyTree) -> UInt32[Array, ""]:
+    """Returns a seed that depends on the values of the float arrays in `params`.
+
+    With a fixed seed, a program that calls `init` in every round would round each weight the same
+    way in every round, and the errors would add up. This seed is still reproducible. It is a sum
+    of integers, because a sum of floats would depend on how the arrays are sharded.
+    """
+    by_devices = collections.defaultdict(list)
+    for leaf in jax.tree.leaves(params):
+        if isinstance(leaf, jax.Array | np.ndarray) and is_inexact(leaf):
+            by_devices[_devices_of(leaf)].append(leaf)
+    checksums = [_checksum(arrays) for arrays in by_devices.values()]
+    if len(checksums) > 1 and all(map(is_concrete, checksums)):
+        checksums = jax.device_get(checksums)  # They are on different devices.
+    return jnp.sum(jnp.asarray(checksums, jnp.uint32), dtype=jnp.uint32)
+
+
+def _devices_of(leaf: Leaf) -> Hashable:
+    """Returns a value that is equal for arrays that one program can take together."""
+    if not is_concrete(leaf) or not leaf.committed:
+        return None
+    return getattr(leaf.sharding, "mesh", None) or frozenset(leaf.devices())
+
+
+@jax.jit
+def _checksum(arrays: list[Array]) -> UInt32[Array, ""]:
+    total = jnp.zeros((), jnp.uint32)
+    for x in arrays:
+        if type_of(x).memory_space != "device":
+            x = to_memory_space(x, "device")
+        value = jnp.real(unmarked(lax.stop_gradient(x))).astype(jnp.float32)
+        bits = lax.bitcast_convert_type(value, jnp.uint32)
+        total += jnp.sum(_mix(bits + _indices(x.shape)), dtype=jnp.uint32)
+    axes = axes_that_may_vary(total)
+    return lax.psum(total, axes) if axes else total
+
+
+def axes_that_may_vary(x: Array) -> tuple[Hashable, ...]:
+    """Returns the axes of `shard_map` along which devices may hold different values of `x`."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    # Under `check_vma=False` no value is marked as varying, not even the device's index.
+    if manual and not type_of(lax.axis_index(manual[0])).varying:
+        return tuple(manual)
+    return tuple(sorted(type_of(x).varying, key=str))
 
 
 def next_noise(noise: Noise) -> Noise:
@@ -50,10 +106,10 @@ def next_noise(noise: Noise) -> Noise:
 
 
 def streams(noise: Noise, numbers: Sequence[int]) -> list[Stream]:
-    """An independent stream for each number.
+    """Returns an independent stream for each number.
 
-    A number goes in as a constant array. XLA would build a scalar, or an index, into each
-    leaf's kernel, and then have to compile every one of them apart.
+    Each number enters the program as a constant array. XLA would build a scalar or an index into
+    each leaf's kernel, and then compile every kernel separately instead of sharing one.
     """
     if not numbers:
         return []
@@ -67,23 +123,24 @@ def _this_step(noise: Noise) -> Stream:
 
 
 def random_bits(x: Float32[Array, "*shape"], stream: Stream) -> UInt32[Array, "*shape"]:
-    """16 random bits for each element of `x`."""
+    """Returns 16 random bits for each element of `x`."""
     offset = _mix(stream[0])
     counter = _indices(x.shape) + offset
     if type_of(x).varying:
-        # In `shard_map` indices are local. The value tells shards apart, and, unlike the
-        # device's index, keeps equal replicas equal.
-        counter ^= _mix(lax.bitcast_convert_type(x, jnp.uint32))
+        # In `shard_map` every shard has the same indices, so the value is hashed too. Unlike the
+        # device's index, it keeps equal replicas equal. Its lower half is left out, so that
+        # replicas whose gradients differ by a ULP still get the same noise.
+        counter ^= _mix(lax.bitcast_convert_type(x, jnp.uint32) & _UPPER_HALF)
     return _mix(counter, _mix(offset ^ stream[1])) >> 16
 
 
 def uniform(x: Float32[Array, "*shape"], stream: Stream) -> Float32[Array, "*shape"]:
-    """A number from 0 up to 1 for each element of `x`."""
+    """Returns a random number in [0, 1) for each element of `x`."""
     return random_bits(x, stream).astype(jnp.int32).astype(jnp.float32) * 2.0**-16
 
 
 def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
-    """Each element's row-major index, made without a reshape, which could gather."""
+    """Returns each element's row-major index. It avoids a reshape, which could gather shards."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         stride = _GOLDEN if isinstance(size, int) and size >> 32 else jnp.asarray(size, _u32)
@@ -92,48 +149,49 @@ def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
 
 
 def _mix(x: UInt32[Array, "..."], salt: ArrayLike = _GOLDEN) -> UInt32[Array, "..."]:
-    """MurmurHash3's finalizer. The salt keeps two streams from being shifts of each other."""
+    """This is MurmurHash3's finalizer. The salt keeps two streams from being shifts of each other."""
     x = (x ^ (x >> 16)) * _u32(0x85EBCA6B)
     x = (x ^ (x >> 13) ^ salt) * _u32(0xC2B2AE35)
     return x ^ (x >> 16)
-
-
-_MAGNITUDE, _INFINITY, _QUIET = _u32(0x7FFFFFFF), _u32(0x7F800000), _u32(0x00400000)
-_LARGEST_BF16, _UPPER_HALF = _u32(0x7F7F0000), _u32(0xFFFF0000)
-
-Floats = Float32[Array, "*shape"]
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def round_stochastically(
     x: Float[Array, "*shape"], stream: Stream, dtype: DType
 ) -> Float[Array, "*shape"]:
-    """Rounds up or down, with the odds that make the mean exact. Gradients pass straight on."""
+    """Rounds up or down at random, so that the mean is exact.
+
+    It is differentiated as if it were a plain cast.
+    """
     rounded = _round(to_float32(unmarked(x)), stream, dtype)
     return marked_like(rounded, x)
 
 
 def stochastic(x: Floats, stream: Stream, dtype: DType) -> Floats:
-    """A neighbour of `x` among the values of `dtype`, still in float32."""
+    """Rounds `x` stochastically to a value of `dtype`, but returns it as a float32."""
     if dtype == BFLOAT16:
         return lax.bitcast_convert_type(_noisy_bits(x, stream) & _UPPER_HALF, jnp.float32)
-    gap = spacing(x, dtype)
-    below = jnp.floor(abs(x) / gap)
-    up = uniform(x, stream) < abs(x) / gap - below
-    chosen = jnp.copysign(jnp.where(up, below + 1, below) * gap, x)
+    spacing = ulp(x, dtype)
+    below = jnp.floor(abs(x) / spacing)
+    up = uniform(x, stream) < abs(x) / spacing - below
+    chosen = jnp.copysign(jnp.where(up, below + 1, below) * spacing, x)
+    # Beyond the largest finite value, the ordinary cast decides between that value and overflow.
     return jnp.where(abs(x) < float(jnp.finfo(dtype).max), chosen, x)
 
 
 def nearest(x: Floats, dtype: DType) -> Floats:
-    """The value of `dtype` that a cast would give, still in float32."""
+    """Rounds `x` to the nearest value of `dtype`, but returns it as a float32."""
     if dtype == BFLOAT16:
         return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    gap = spacing(x, dtype)  # `reduce_precision` would flush float16's subnormals
-    return jnp.round(x / gap) * gap
+    spacing = ulp(x, dtype)  # `reduce_precision` would flush float16's subnormals to zero.
+    return jnp.round(x / spacing) * spacing
 
 
-def spacing(x: Floats, dtype: DType) -> Floats:
-    """The gap between the values of `dtype` at `x`. It and its small shares are normal floats."""
+def ulp(x: Floats, dtype: DType) -> Floats:
+    """Returns the distance between neighbouring values of `dtype` at `x`.
+
+    It has a lower limit, so that a small fraction of it is still a normal float32.
+    """
     info = jnp.finfo(dtype)
     power = lax.bitcast_convert_type(
         lax.bitcast_convert_type(x, jnp.uint32) & _INFINITY, jnp.float32
@@ -142,7 +200,7 @@ def spacing(x: Floats, dtype: DType) -> Floats:
 
 
 def to_float32(x: Float[Array, "*shape"]) -> Floats:
-    """A finite float64 stays finite."""
+    """Casts `x` to float32, clipping finite float64 values so that they stay finite."""
     if x.dtype == jnp.float64:
         largest = float(jnp.finfo(jnp.float32).max)
         excess = jnp.where(jnp.isfinite(x) & (abs(x) > largest), x, 0)
@@ -151,12 +209,13 @@ def to_float32(x: Float[Array, "*shape"]) -> Floats:
 
 
 def unmarked(x: Array) -> Array:
-    """`x` with no explicit axis marked as reduced: JAX cannot work on the bits of such a value."""
+    """Removes any `reduced` mesh axes from the type of `x`, which JAX's bit operations refuse."""
     own = type_of(x)
     return convert(x, own, dataclasses.replace(own, reduced=frozenset())) if own.reduced else x
 
 
 def marked_like(x: Array, like: Array) -> Array:
+    """Undoes `unmarked`: it gives `x` the `reduced` mesh axes of `like`."""
     own, reduced = type_of(x), type_of(like).reduced
     return convert(x, own, dataclasses.replace(own, reduced=reduced)) if reduced else x
 
@@ -176,9 +235,10 @@ def _straight_through(
 
 
 def _noisy_bits(x: Floats, stream: Stream) -> Array:
-    """Adds 16 random bits below the last bfloat16 digit, for the caller to truncate."""
+    """Adds 16 random bits below bfloat16's last bit. The caller truncates the result."""
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     magnitude = bits & _MAGNITUDE
-    # No noise where it could carry into infinity; a NaN keeps a bit that survives truncation.
+    # The largest values get no noise, which could carry them to infinity. A NaN gets a mantissa
+    # bit that survives the truncation.
     special = jnp.where(magnitude > _INFINITY, bits | _QUIET, bits)
     return jnp.where(magnitude < _LARGEST_BF16, bits + random_bits(x, stream), special)

@@ -1,16 +1,28 @@
-"""What optax's states can bear. A field that is not listed as narrow stays wide.
+"""How narrowly each field of optax's states can be stored without harming training.
 
-Classes go by name, as older optax exports few of them. `tests/slow/test_tracking.py` holds each
-entry to a float32 run, and lists the classes that were found unsafe, with the reason.
+A field that is not listed here stays in float32. Classes are identified by name, because older
+optax exports few of them. `tests/slow/test_tracking.py` compares each entry with a float32 run on
+four kinds of problem, and gives the reason for each class that is left out.
 """
 
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._core.trees import containers
-from .._core.types import BFLOAT16, INT8, DType
+from .._core.trees import containers, key_name
+from .._core.types import Leaf
 
-_ANY_WIDTH = {
+# A "wide" leaf stays in the dtype that it is computed in, which is float32 or float64.
+Format = Literal["8bit", "int8", "bfloat16", "float32", "wide"]
+FORMATS: tuple[Format, ...] = ("8bit", "int8", "bfloat16", "float32", "wide")  # narrowest first
+NARROW_FORMATS = FORMATS[:3]
+
+Field = tuple[str, object]  # the name of a state class, and of one of its fields
+
+_ANY_FORMAT = {
     "DAdaptAdamWState": "exp_avg exp_avg_sq grad_sum",
     "EmaState": "ema",
     "FactoredState": "v",
@@ -43,15 +55,36 @@ _BFLOAT16_AT_LEAST = {
     "ScaleByRpropState": "step_sizes prev_updates",
     "ScaleBySimplifiedAdEMAMixState": "m",
 }
-
-NARROWEST: dict[tuple[str, object], DType] = {
-    (state, field): dtype
-    for table, dtype in ((_ANY_WIDTH, INT8), (_BFLOAT16_AT_LEAST, BFLOAT16))
-    for state, fields in table.items()
-    for field in fields.split()
+# These hold squares or magnitudes, so "8bit" can spend the sign bit on precision. The fields that
+# Sophia and SM3 call `nu` can be negative.
+_NEVER_NEGATIVE = {
+    "DAdaptAdamWState": "exp_avg_sq",
+    "FactoredState": "v v_row v_col",
+    "MomoAdamState": "exp_avg_sq",
+    "ProdigyState": "exp_avg_sq",
+    "ScaleByAdaDeltaState": "e_g e_x",
+    "ScaleByAdamState": "nu",
+    "ScaleByAdanState": "n",
+    "ScaleByAdemamixState": "nu",
+    "ScaleByAmsgradState": "nu nu_max",
+    "ScaleByBeliefState": "nu",
+    "ScaleByDistanceOverGradientsState": "grad_sum_of_squares",
+    "ScaleByRmsState": "nu",
+    "ScaleByRmsWithCountState": "nu",
+    "ScaleByRssState": "sum_of_squares",
+    "ScaleBySimplifiedAdEMAMixState": "n",
 }
 
-# These hold another optimizer's state, which is judged on its own.
+
+def _fields_in(table: dict[str, str]) -> list[Field]:
+    return [(state, field) for state, names in table.items() for field in names.split()]
+
+
+NARROWEST: dict[Field, Format] = dict.fromkeys(_fields_in(_ANY_FORMAT), "8bit")
+NARROWEST.update(dict.fromkeys(_fields_in(_BFLOAT16_AT_LEAST), "bfloat16"))
+_UNSIGNED = set(_fields_in(_NEVER_NEGATIVE))
+
+# Each of these fields holds another optimizer's state, which is judged by its own fields.
 NESTING = {
     "adv_state",
     "base_optimizer_state",
@@ -61,12 +94,56 @@ NESTING = {
     "inner_states",
     "opt_state",
 }
-
-# Elementwise under these, though not shaped like a parameter: a history, or a projection.
-RESHAPING = {"ScaleByLBFGSState", "GaLoreState"}
-
-# These take their rate from how far the weights have moved, where rounding noise counts too.
+# Under these classes a leaf is elementwise though it lacks a parameter's shape: it is a history
+# of such arrays, or a projection of one.
+_RESHAPING = {"ScaleByLBFGSState", "GaLoreState"}
+_ACCUMULATORS = {("MultiStepsState", "acc_grads"), ("ApplyEvery", "grad_acc")}
+# These take their learning rate from how far the weights have moved, rounding noise included.
 _MEASURING = {"DoGState", "DoWGState", "MechanicState", "ScaleByDistanceOverGradientsState"}
+
+
+class Place(NamedTuple):
+    """Where a leaf is in a state: its path, and the class of each container along that path."""
+
+    keys: KeyPath
+    containers: tuple[type, ...]
+
+    @property
+    def optax_fields(self) -> list[Field]:
+        """The fields of optax's states that the leaf belongs to. It is empty for other states."""
+        return [
+            (container.__name__, key_name(key))
+            for container, key in zip(self.containers, self.keys, strict=True)
+            if is_optax_state(container) and key_name(key) not in NESTING
+        ]
+
+    @property
+    def narrowest(self) -> Format:
+        return widest("8bit", *(NARROWEST.get(field, "wide") for field in self.optax_fields))
+
+    @property
+    def can_be_negative(self) -> bool:
+        return _UNSIGNED.isdisjoint(self.optax_fields)
+
+    @property
+    def is_accumulator(self) -> bool:
+        return not _ACCUMULATORS.isdisjoint(self.optax_fields)
+
+    @property
+    def may_be_reshaped(self) -> bool:
+        return any(is_optax_state(c) and c.__name__ in _RESHAPING for c in self.containers)
+
+
+def with_places(
+    state: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> list[tuple[Place, Leaf]]:
+    items, treedef = jax.tree.flatten_with_path(state, is_leaf=is_leaf)
+    pairs = zip(items, containers(treedef), strict=True)
+    return [(Place(keys, outer), leaf) for (keys, leaf), outer in pairs]
+
+
+def widest(*formats: Format) -> Format:
+    return max(formats, key=FORMATS.index)
 
 
 def measures_distance(state: PyTree) -> bool:

@@ -1,15 +1,21 @@
-"""Keeps XLA's CPU backend from copying all of a narrow state at once.
+"""Makes XLA's CPU backend update one parameter at a time, to save memory.
 
-Both the updates and the new state read the old state. To write a donated buffer in place,
-XLA first copies it, and on the CPU it schedules every such copy at the start: as much
-temporary memory as the state itself, and over twice the time. Here each parameter's leaves
-are decoded in a `cond` that waits for the one before, so they take turns in one buffer that
-stays in the cache. It also waits for their gradient, or every turn would be over before the
-backward pass is. No value changes, and no device waits for another.
+Both the updates and the new state are computed from the old state. Before it overwrites a donated
+buffer that is still needed, XLA copies it, and on the CPU it schedules all such copies at the
+start. That takes as much temporary memory as the state itself, and more than twice the time.
+
+So each parameter's narrow leaves are read inside a `cond`, which XLA cannot fuse or move, and
+each `cond` depends on the one before it. The copies then share one buffer, which stays in the
+cache. Each `cond` also depends on its parameter's gradient, or they would all run before the
+backward pass. No value changes, and no communication is added.
+
+`optimization_barrier` was tried in place of the `cond`s, but left the temporary memory at 4 bytes
+per parameter, against 0.25. Other platforms need none of this, and do not get it.
 """
 
 import collections
 import dataclasses
+import itertools
 import math
 
 import jax
@@ -20,75 +26,96 @@ from jaxtyping import Array, Float, PyTree
 from .._compat import any_staged
 from .._core.trees import by_ending, by_path
 from .._core.types import Kind, Leaf, type_of
-from .int8 import dequantize, is_quantized
-from .storage import Stored, is_stored_apart
+from .storage import Stored, array_of, decode_to_bfloat16, is_encoded, is_unit
 
-_SMALLEST = 1 << 16  # elements; below this a copy is cheaper than a `cond`
+_SMALLEST = 1 << 16  # For an array with fewer elements, a copy is cheaper than a `cond`.
 
-Turn = Float[Array, ""]
+Token = Float[Array, ""]  # It always equals 1, but XLA does not know that.
+Group = tuple[list[Stored], Array | None]  # one parameter's narrow leaves, and its gradient
 
 
 def one_parameter_at_a_time(
     stored: PyTree, weights: PyTree, grads: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """`stored` and `weights` with the same values. Large int8 state comes back in bfloat16."""
-    narrow = stored, weights
-    if not any_staged(jax.tree.leaves((narrow, grads))) or jax.default_backend() != "cpu":
-        return narrow
-    items, treedef = jax.tree.flatten_with_path(narrow, is_leaf=is_stored_apart)
+    """Returns `stored` and `weights` with the same values. Large codes come back as bfloat16."""
+    trees = stored, weights
+    if not any_staged(jax.tree.leaves((trees, grads))):
+        return trees
+    items, treedef = jax.tree.flatten_with_path(trees, is_leaf=is_unit)
     leaves, gradients = [leaf for _, leaf in items], by_path(grads)
-    owners = {keys: keys for keys in gradients}
-    groups, awaited = collections.defaultdict(list), {}
-    for position, ((side, *keys), leaf) in enumerate(items):
-        if (owner := by_ending(tuple(keys), owners)) is None:
+    parameters = {keys: keys for keys in gradients}
+    positions_of, gradient_of = collections.defaultdict(list), {}
+    for position, ((tree, *keys), leaf) in enumerate(items):
+        parameter = by_ending(tuple(keys), parameters)
+        if parameter is None:
             continue
-        if side.idx == 0:  # a parameter without state may be frozen, its gradient never computed
-            awaited[owner] = gradients[owner]
+        # A parameter without state may be frozen, and then its gradient need never be computed.
+        if tree.idx == 0:
+            gradient_of[parameter] = gradients[parameter]
         if _is_large_and_narrow(leaf):
-            groups[owner].append(position)
-    if len(groups) < 2:
-        return narrow
-    turn = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))  # 1, unknown to XLA
-    for owner, positions in groups.items():
-        group = [leaves[position] for position in positions]
-        copies, turn = _in_turn(group, _if_typed_like(awaited.get(owner), group[-1]), turn)
-        for position, copy in zip(positions, copies, strict=True):
-            leaves[position] = copy
+            positions_of[parameter].append(position)
+    if len(positions_of) < 2:
+        return trees
+
+    groups = [
+        ([leaves[i] for i in positions], _if_addable(gradient_of.get(name), leaves[positions[-1]]))
+        for name, positions in positions_of.items()
+    ]
+    copies = jax.lax.platform_dependent(groups, cpu=_read_in_order, default=_read_in_any_order)
+    for position, copy in zip(itertools.chain(*positions_of.values()), copies, strict=True):
+        leaves[position] = copy
     return treedef.unflatten(leaves)
 
 
+def _read_in_any_order(groups: list[Group]) -> list[Array]:
+    return [decode_to_bfloat16(leaf) for leaves, _ in groups for leaf in leaves]
+
+
+def _read_in_order(groups: list[Group]) -> list[Array]:
+    token, copies = jax.lax.optimization_barrier(jnp.ones((), jnp.float32)), []
+    for leaves, grad in groups:
+        read, token = _read_after(token, leaves, grad)
+        copies += read
+    return copies
+
+
 @jax.jit
-def _in_turn(leaves: list[Stored], grad: Array | None, turn: Turn) -> tuple[list[Array], Turn]:
-    copies, turn = jax.lax.cond(turn > 0, _take, _never, leaves, grad, turn)
-    # XLA can fuse neither step, so they hold the next turn back until this one's work is done.
-    turn = turn / jnp.sqrt(turn)
-    return copies, jax.lax.cond(turn > 0, lambda turn: turn / turn, jnp.negative, turn)
+def _read_after(
+    token: Token, leaves: list[Stored], grad: Array | None
+) -> tuple[list[Array], Token]:
+    copies, token = jax.lax.cond(token > 0, _read, _never_runs, leaves, grad, token)
+    # XLA can fuse neither of these steps, so they delay the next parameter's `cond` until the
+    # work on this parameter is done.
+    token = token / jnp.sqrt(token)
+    return copies, jax.lax.cond(token > 0, lambda token: token / token, jnp.negative, token)
 
 
-def _take(leaves: list[Stored], _: Array | None, turn: Turn) -> tuple[list[Array], Turn]:
-    return [dequantize(leaf) if is_quantized(leaf) else leaf for leaf in leaves], turn / turn
+def _read(leaves: list[Stored], _: Array | None, token: Token) -> tuple[list[Array], Token]:
+    return list(map(decode_to_bfloat16, leaves)), token / token
 
 
-def _never(leaves: list[Stored], grad: Array | None, turn: Turn) -> tuple[list[Array], Turn]:
-    """Unlike `_take`, or the `cond` would be removed. It reads `grad`, or that would be."""
-    copies = [-(x["int8_codes"].astype(jnp.bfloat16) if is_quantized(x) else x) for x in leaves]
+def _never_runs(
+    leaves: list[Stored], grad: Array | None, token: Token
+) -> tuple[list[Array], Token]:
+    """This branch must differ from `_read` and must use `grad`, or XLA removes them."""
+    copies = [-(array_of(x).astype(jnp.bfloat16) if is_encoded(x) else x) for x in leaves]
     if grad is not None:
         copies[-1] += jax.lax.stop_gradient(grad).astype(copies[-1].dtype)
-    return copies, turn
+    return copies, token
 
 
-def _if_typed_like(grad: Leaf, leaf: Stored) -> Array | None:
-    """The gradient, if adding it to `leaf` changes no type and moves no data."""
-    if not isinstance(grad, jax.Array) or (own := type_of(grad)).kind != Kind.FLOAT:
+def _if_addable(grad: Leaf, leaf: Stored) -> Array | None:
+    """Returns the gradient if adding it to `leaf` changes no type and moves no data."""
+    if not isinstance(grad, jax.Array) or type_of(grad).kind != Kind.FLOAT:
         return None
-    like = type_of(leaf["int8_codes"] if is_quantized(leaf) else leaf)
-    return grad if dataclasses.replace(own, dtype=like.dtype, weak_type=False) == like else None
+    like = type_of(array_of(leaf))
+    same = dataclasses.replace(type_of(grad), dtype=like.dtype, weak_type=False) == like
+    return grad if same else None
 
 
 def _is_large_and_narrow(leaf: Stored) -> bool:
-    if is_quantized(leaf):
-        leaf = leaf["int8_codes"]
-    if not isinstance(leaf, jax.Array) or leaf.dtype.itemsize > 2 or leaf.dtype == bool:
+    array = array_of(leaf)
+    if not isinstance(array, jax.Array) or array.dtype.itemsize > 2 or array.dtype == bool:
         return False
-    size = math.prod(leaf.shape)
+    size = math.prod(array.shape)
     return not export.is_symbolic_dim(size) and size >= _SMALLEST

@@ -1,120 +1,193 @@
-"""Choosing the leaves to narrow: only those that are known to be elementwise and safe."""
+"""Choosing the format of each leaf of a state.
+
+The user's `store` and `keep_wide` come first. Otherwise a leaf is narrowed only if `fields` allows
+it, it is elementwise, and it is not a copy of the weights. To learn the last two, `init` is traced.
+"""
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
+from typing import NamedTuple, cast
 
 import jax
-from jax import export
+import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from .._compat import PyTreeDef, flax_nnx
 from .._core.graph import Graph
-from .._core.tracing import Failure, Trace, try_trace
-from .._core.trees import containers, key_name
-from .._core.types import BFLOAT16, INT8, DType, Kind, Leaf, dtype_of, kind_of, type_of
+from .._core.tracing import Failure, Trace, attempt, try_trace
+from .._core.trees import key_name
+from .._core.types import Kind, Leaf, dtype_of, kind_of, type_of
 from .._report.formatting import join_truncated
-from . import fields
-from .int8 import Shape, scales_shape
-from .storage import BFloat16, Codec, Int8, PrecisionState
+from .fields import FORMATS, Format, Place, widest
+from .int8 import Shape
+from .storage import is_in_nested_wrapper
 
 KeepWide = tuple[Hashable, ...] | Callable[[KeyPath, Leaf], bool]
+Store = tuple[tuple[Hashable, Format], ...] | Callable[[KeyPath, Leaf], DTypeLike | None]
 Init = Callable[[PyTree], PyTree]
 
 
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """The codecs by path, and the leaves that stay wide only because `init` cannot be probed."""
+class Preferences(NamedTuple):
+    """What the user asked for. `default` is the format that `state_dtype` names."""
 
-    codecs: dict[KeyPath, Codec]
-    undecided: list[KeyPath]
-    obstacle: Exception | None
+    default: Format
+    keep_wide: KeepWide
+    store: Store
+
+    def overrides(self, leaves: dict[KeyPath, Leaf]) -> dict[KeyPath, Format]:
+        """Returns the format that `store` or `keep_wide` gives each leaf that they match."""
+        found = {}
+        for keys, leaf in leaves.items():
+            formats = self._matches(keys, leaf) if dtype_of(leaf) is not None else []
+            if formats:
+                found[keys] = widest(*formats)
+        return found
+
+    def check_names(self, paths: Collection[KeyPath]) -> None:
+        """Raises if `store` or `keep_wide` has a name that is on none of these paths."""
+        present = dict.fromkeys(key_name(key) for keys in paths for key in keys)
+        for option, names in ("keep_wide", self.keep_wide), ("store", self._stored_names):
+            unknown = [] if callable(names) else [name for name in names if name not in present]
+            if not unknown:
+                continue
+            known = join_truncated([repr(name) for name in present if name is not None], 20)
+            examples = join_truncated(["state" + keystr(keys) for keys in paths], 3)
+            raise ValueError(
+                f"{option} names {', '.join(map(repr, unknown))}, which is on the path of no "
+                "state leaf. "
+                + (
+                    f"The names are {known}, as in {examples}"
+                    if known
+                    else "This state has no names"
+                )
+            )
+
+    @property
+    def _stored_names(self) -> list[Hashable]:
+        return [] if callable(self.store) else [name for name, _ in self.store]
+
+    def _matches(self, keys: KeyPath, leaf: Leaf) -> list[Format]:
+        names = set(map(key_name, keys))
+        formats: list[Format] = []
+        if not callable(self.store):
+            formats += [format for name, format in self.store if name in names]
+        elif (dtype := self.store(keys, leaf)) is not None:
+            formats.append(parse_format(dtype, f"store's result for state{keystr(keys)}"))
+        wide = self.keep_wide
+        if wide(keys, leaf) if callable(wide) else not names.isdisjoint(wide):
+            formats.append("wide")
+        return formats
+
+
+def parse_format(dtype: DTypeLike, subject: str) -> Format:
+    name = attempt(
+        lambda: dtype if isinstance(dtype, str) and dtype == "8bit" else jnp.dtype(dtype).name
+    )
+    if name not in FORMATS[:-1]:
+        raise ValueError(
+            f'{subject} must be "8bit", jnp.int8, jnp.bfloat16 or jnp.float32, not {dtype!r}'
+        )
+    return cast(Format, name)
+
+
+@dataclasses.dataclass
+class Selection:
+    """The formats by path, and the leaves that are wider than the user may expect.
+
+    Attributes:
+        formats: The leaves that the user or the library chose a format for.
+        complex_leaves: These would have been narrowed if they were real.
+        undecided: These stay wide only because `init` could not be traced on other shapes.
+        obstacle: What `init` did on other shapes, as a phrase for the warning.
+    """
+
+    formats: dict[KeyPath, Format] = dataclasses.field(default_factory=dict)
+    complex_leaves: list[KeyPath] = dataclasses.field(default_factory=list)
+    undecided: list[KeyPath] = dataclasses.field(default_factory=list)
+    obstacle: str = "gave another state"
 
 
 def select(
     init: Init,
     params: PyTree,
     traced: Trace | Failure,
-    state: tuple[dict[KeyPath, Leaf], PyTreeDef],
-    dtype: DType,
-    keep_wide: KeepWide,
+    state: list[tuple[Place, Leaf]],
+    preferences: Preferences,
 ) -> Selection:
-    """`traced` is the trace of `init(params)`, and `state` its leaves and structure."""
-    leaves, treedef = state
+    """Chooses the formats for `state`, which is `init(params)`. `traced` is that call's trace."""
+    selection, leaves = Selection(), {place.keys: leaf for place, leaf in state}
     shapes = [type_of(param).shape for param in jax.tree.leaves(params)]
-    probe = traced if isinstance(traced, Failure) else _probe(init, params)
-    wide = _kept_by_user(leaves, keep_wide) if shapes else set()
-    if isinstance(traced, Trace):
-        wide |= _weight_copies(traced)
-    probed = {} if isinstance(probe, Failure) else probe.leaves
-    resized = () if isinstance(probe, Failure) else jax.tree.leaves(probe.arguments)
-    elementwise = {(shape, x.shape) for shape, x in zip(shapes, resized, strict=False)}
+    if not shapes:  # `optax.tree_utils.tree_map_params` calls `init` on an empty placeholder.
+        return selection
+    preferences.check_names(leaves)
+    overrides = preferences.overrides(leaves)
+    narrows = preferences.default != "wide"
+    resized = (
+        _trace_on_other_shapes(init, params) if narrows and isinstance(traced, Trace) else traced
+    )
+    if isinstance(resized, Failure):
+        selection.obstacle = f"raised {type(resized.error).__name__}"
+    is_elementwise = _elementwise_test(shapes, resized)
+    copies = _weight_copies(traced) if isinstance(traced, Trace) else set()
 
-    codecs, undecided = {}, []
-    for (keys, leaf), outer in zip(leaves.items(), containers(treedef), strict=True):
-        if keys in wide or kind_of(dtype_of(leaf)) != Kind.FLOAT or not leaf.shape:
+    for place, leaf in state:
+        keys, kind = place.keys, kind_of(dtype_of(leaf))
+        if kind < Kind.FLOAT or not leaf.shape or is_in_nested_wrapper(place):
             continue
-        states = [
-            (c.__name__, key_name(k))
-            for c, k in zip(outer, keys, strict=True)
-            if fields.is_optax_state(c)
-        ]
-        own = [field for field in states if field[1] not in fields.NESTING]
-        if PrecisionState in outer or not all(field in fields.NARROWEST for field in own):
-            continue
-        if keys in probed:
-            grows = probed[keys].shape != leaf.shape
-            flat_or_reshaped = leaf.ndim == 1 or any(s in fields.RESHAPING for s, _ in states)
-            safe = (leaf.shape, probed[keys].shape) in elementwise
-            safe = safe or (bool(own) and grows and flat_or_reshaped)
-        elif not (safe := bool(own) and leaf.shape in shapes):
-            undecided.append(keys)
-        if safe:
-            codecs[keys] = _codec(leaf.shape, [dtype, *(fields.NARROWEST[f] for f in own)], outer)
-    return Selection(codecs, undecided, probe.error if isinstance(probe, Failure) else None)
+        format = overrides.get(keys)
+        if format is None:
+            format = widest(preferences.default, place.narrowest)
+            if format == "wide" or keys in copies:
+                continue
+            elementwise = is_elementwise(place, leaf.shape)
+            if elementwise is None:
+                selection.undecided.append(keys)
+            if not elementwise:
+                continue
+        if kind == Kind.FLOAT:
+            selection.formats[keys] = format
+        elif format not in ("float32", "wide"):
+            selection.complex_leaves.append(keys)
+    return selection
 
 
-def _codec(shape: Shape, limits: list[DType], outer: tuple[type, ...]) -> Codec:
-    size = math.prod(shape)
-    if BFLOAT16 in limits or export.is_symbolic_dim(size) or size == 0:
-        return BFloat16()
-    assert set(limits) == {INT8}
-    # `nnx.Optimizer` would turn a dict into a `State` at the first update.
-    nnx = flax_nnx()
-    return Int8(scales_shape(shape), nnx.State if nnx and nnx.State in outer else dict)
+def _elementwise_test(
+    shapes: list[Shape], resized: Trace | Failure
+) -> Callable[[Place, Shape], bool | None]:
+    """Returns a test of whether a leaf has one number per weight. It gives `None` if unsure.
 
+    A leaf is elementwise if its shape changes just as some parameter's does.
+    """
+    leaves = {} if isinstance(resized, Failure) else resized.leaves
+    params = () if isinstance(resized, Failure) else jax.tree.leaves(resized.arguments)
+    changes = {(shape, param.shape) for shape, param in zip(shapes, params, strict=False)}
 
-def _kept_by_user(leaves: dict[KeyPath, Leaf], keep_wide: KeepWide) -> set[KeyPath]:
-    if callable(keep_wide):
-        arrays = {keys: leaf for keys, leaf in leaves.items() if dtype_of(leaf) is not None}
-        return {keys for keys, leaf in arrays.items() if keep_wide(keys, leaf)}
-    names = {keys: list(map(key_name, keys)) for keys in leaves} if keep_wide else {}
-    present = dict.fromkeys(itertools.chain.from_iterable(names.values()))
-    if unknown := [repr(name) for name in keep_wide if name not in present]:
-        known = join_truncated([repr(name) for name in present if name is not None], 20)
-        paths = join_truncated(["state" + keystr(keys) for keys in leaves], 3)
-        raise ValueError(
-            f"keep_wide names {', '.join(unknown)}, which is on the path of no state leaf. "
-            + (f"The names are {known}, as in {paths}" if known else "This state has no names")
-        )
-    return {keys for keys, path in names.items() if any(name in keep_wide for name in path)}
+    def is_elementwise(place: Place, shape: Shape) -> bool | None:
+        known = bool(place.optax_fields)
+        if place.keys not in leaves:
+            return True if known and shape in shapes else None
+        new_shape = leaves[place.keys].shape
+        flattened_or_reshaped = new_shape != shape and (len(shape) == 1 or place.may_be_reshaped)
+        return (shape, new_shape) in changes or (known and flattened_or_reshaped)
+
+    return is_elementwise
 
 
 def _weight_copies(traced: Trace) -> set[KeyPath]:
-    """The leaves whose first value is computed from the parameters' values."""
+    """Returns the leaves whose initial value is computed from the parameters' values."""
     graph = Graph(traced.jaxpr)
     graph.mark([graph.inputs])
     outputs = zip(traced.output_paths, graph.outputs, strict=True)
     return {keys for keys, node in outputs if node.marks}
 
 
-def _probe(init: Init, params: PyTree) -> Trace | Failure:
-    """Traces `init` with each axis at a new size of its own, which tells `(n, n)` from `(n, m)`.
+def _trace_on_other_shapes(init: Init, params: PyTree) -> Trace | Failure:
+    """Traces `init` with a new size for each axis, so that `(n, n)` differs from `(n, m)`.
 
-    Sizes first grow by as little as they can, to stay on their side of thresholds such as
-    Adafactor's. If `init` needs them to divide, they grow by multiples.
+    The sizes first grow as little as they can, to stay on their side of thresholds such as
+    Adafactor's. If that fails, `init` may need them to be divisible, so they are multiplied.
     """
     leaves, treedef = jax.tree.flatten(params)
 
@@ -132,7 +205,7 @@ def _probe(init: Init, params: PyTree) -> Trace | Failure:
 
         return try_trace(lambda *flat: init(treedef.unflatten(flat)), *map(resize, leaves))
 
-    probe = resized(lambda size, step: size + step)
-    if isinstance(probe, Failure):
+    traced = resized(lambda size, step: size + step)
+    if isinstance(traced, Failure):
         return resized(lambda size, step: (size or 1) * (step + 1))
-    return probe
+    return traced

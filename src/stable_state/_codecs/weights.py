@@ -1,36 +1,45 @@
-"""Landing float32 steps on half-precision weights without losing the small ones.
+"""Applying float32 steps to half-precision weights without losing the small ones.
 
-The caller adds the update to the weight, and that sum is rounded out of our sight. So the new
-weight is chosen here, and the update is the difference, which the sum then lands on exactly.
+The user's code adds the update to the weight, and that sum is rounded where we cannot influence
+it. So we choose the new weight here, and return its difference from the old weight as the update.
+Adding that difference gives exactly the chosen weight.
 
-A residual is what rounding took off a weight, as a share of the gap between that weight's
-neighbours. A float32 copy would go stale when the user edits the weights; a share does not.
+With `weights="compensated"`, the part of a step that rounding removed is kept in a residual. The
+residual is stored as a fraction of the weight's last bit (ULP). Float32 master weights would go
+stale if the user edited the weights, whereas a residual is then wrong by half a ULP at most.
+
+For example, the ULP of the bfloat16 weight 1.0 is 2**-7. A step of 2**-10 leaves the weight as it
+is, and adds an eighth of a ULP to the residual: 8192 in an int16 residual, which counts 65536ths.
+The fifth such step moves the weight to 1 + 2**-7, and leaves a residual of minus three eighths.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._cast.leaves import convert
 from .._cast.rounding import (
     Floats,
     Noise,
     Stream,
     marked_like,
     nearest,
-    spacing,
     stochastic,
     streams,
     to_float32,
+    ulp,
     uniform,
     unmarked,
 )
 from .._core.trees import by_path, with_leaves
-from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf, dtype_of, is_half
+from .._core.types import BFLOAT16, FLOAT32, INT8, DType, Leaf, dtype_of, is_half, type_of
 
 Weight = Float[Array, "*shape"]
 Residual = Int[Array, "*shape"]
 
-_FIRST_STREAM = 1 << 30  # clear of those of the state's leaves
+_FIRST_STREAM = 1 << 30  # The state's leaves use the streams of noise that count up from 0.
 
 
 def zero_residuals(params: PyTree, dtype: DType) -> PyTree:
@@ -41,7 +50,7 @@ def zero_residuals(params: PyTree, dtype: DType) -> PyTree:
 
 
 def with_residuals(params: PyTree, residuals: PyTree) -> PyTree:
-    """The weights that have a residual, in float32 and with it added."""
+    """Returns `params`, with master weights in place of the weights that have a residual."""
     if residuals is None:
         return params
     weights = by_path(params)
@@ -52,12 +61,12 @@ def with_residuals(params: PyTree, residuals: PyTree) -> PyTree:
 def round_onto_weights(
     updates: PyTree, params: PyTree, residuals: PyTree, noise: Noise
 ) -> tuple[PyTree, PyTree]:
-    """The updates in their weights' dtypes, and the new residuals."""
+    """Returns updates that half-precision weights can take exactly, and the new residuals."""
     weights, kept, steps = by_path(params), by_path(residuals), by_path(updates)
     paths = [keys for keys in steps if is_half(dtype_of(weights.get(keys)))]
     numbers = range(_FIRST_STREAM, _FIRST_STREAM + len(paths))
     for keys, stream in zip(paths, streams(noise, numbers), strict=True):
-        steps[keys], residual = _land(weights[keys], steps[keys], kept.get(keys), stream)
+        steps[keys], residual = _round_step(weights[keys], steps[keys], kept.get(keys), stream)
         if residual is not None:
             kept[keys] = residual
     return (
@@ -68,72 +77,98 @@ def round_onto_weights(
 
 @jax.jit
 def master(weight: Weight, residual: Residual) -> Floats:
-    wide = unmarked(weight).astype(FLOAT32)
-    unit = spacing(wide, weight.dtype) / _shares(residual.dtype)
-    if weight.dtype == BFLOAT16:  # nothing that matters rounds to its zero, so that was set
+    """Returns the float32 value that a weight and its residual stand for together."""
+    wide, fraction = (x.astype(FLOAT32) for x in _sharded_alike(weight, residual))
+    unit = ulp(wide, weight.dtype) / _parts_per_ulp(residual.dtype)
+    if weight.dtype == BFLOAT16:
+        # A bfloat16 weight is exactly zero only if someone set it, so ignore its residual.
         unit = jnp.where(wide == 0, 0, unit)
-    return marked_like(wide + unmarked(residual).astype(FLOAT32) * unit, weight)
+    value = wide + fraction * unit
+    return marked_like(value, weight) if type_of(value).spec == type_of(weight).spec else value
 
 
 def convert_residual(residual: Residual, dtype: DType) -> Residual:
     if residual.dtype == dtype:
         return residual
-    ratio = _shares(dtype) / _shares(residual.dtype)
+    ratio = _parts_per_ulp(dtype) / _parts_per_ulp(residual.dtype)
     return _clipped(jnp.round(jnp.asarray(residual, FLOAT32) * ratio), dtype)
 
 
 @jax.jit
-def _land(
+def _round_step(
     weight: Weight, step: Float[Array, "..."], residual: Residual | None, stream: Stream
 ) -> tuple[Weight, Residual | None]:
-    """The update to return, and the new residual."""
-    old, wanted = jax.lax.stop_gradient(unmarked(weight)), to_float32(unmarked(step))
-    step, start = jax.lax.stop_gradient(wanted), old.astype(FLOAT32)
+    """Returns one weight's update, and its new residual."""
+    arrays = (weight, step) if residual is None else (weight, step, residual)
+    old, wanted, *residuals = _sharded_alike(*arrays)
+    old, wanted = jax.lax.stop_gradient(old), to_float32(wanted)
+    size, start = jax.lax.stop_gradient(wanted), old.astype(FLOAT32)
     if residual is None:
-        update = _difference(start, stochastic(start + step, stream, weight.dtype))
+        update = _difference(start, stochastic(start + size, stream, weight.dtype))
     else:
-        update, residual = _compensated(old, step, unmarked(residual), stream)
-        residual = marked_like(residual, weight)
+        update, new_residual = _compensated(old, size, residuals[0], stream)
+        residual = _placed_like(new_residual, residual)
     update = _with_gradient_of(update, jnp.broadcast_to(wanted, update.shape))
-    return marked_like(update.astype(weight.dtype), weight), residual
+    like = step if type_of(step).spec and step.shape == weight.shape else weight
+    return _placed_like(update.astype(weight.dtype), like), residual
 
 
 def _compensated(
     weight: Weight, step: Floats, residual: Residual, stream: Stream
 ) -> tuple[Floats, Residual]:
     dtype, old, exact = weight.dtype, weight.astype(FLOAT32), master(weight, residual) + step
-    # A residual of half a gap could flip the weight on a zero step.
+    # A zero step must change nothing, even if the residual is exactly half a ULP.
     chosen = jnp.where(step == 0, old, nearest(exact, dtype))
-    # Where the step is larger than the weight, the difference is itself rounded.
+    # If the step is larger than the weight, the update is itself rounded and misses `chosen`.
+    # The residual has to be measured from the weight that the user will really get.
     update = nearest(_difference(old, chosen), dtype)
     new = nearest(old + update, dtype)
-    shares = (exact - new) / (spacing(new, dtype) / _shares(residual.dtype))
-    if residual.dtype == INT8:  # so coarse that it needs stochastic rounding of its own
-        shares = jnp.floor(shares + uniform(exact, stream))
-    return update, jnp.where(step == 0, residual, _clipped(jnp.round(shares), residual.dtype))
+    parts = (exact - new) / (ulp(new, dtype) / _parts_per_ulp(residual.dtype))
+    if residual.dtype == INT8:  # This residual is so coarse that it needs stochastic rounding too.
+        parts = jnp.floor(parts + uniform(exact, stream))
+    return update, jnp.where(step == 0, residual, _clipped(jnp.round(parts), residual.dtype))
+
+
+def _sharded_alike(*arrays: Array) -> list[Array]:
+    """Gives a weight, its step and its residual one explicit sharding, and unmarks them.
+
+    Under ZeRO-1 the weight is replicated and the others are sharded, and `jnp.where` refuses such
+    a mix. The last sharded array decides, so that the weight is sliced and nothing is gathered.
+    """
+    plain, shape = list(map(unmarked, arrays)), arrays[0].shape
+    sharded = [x for x in plain if x.shape == shape and type_of(x).spec]
+    return [_placed_like(x, sharded[-1]) if sharded and x.shape == shape else x for x in plain]
+
+
+def _placed_like(x: Array, like: Array) -> Array:
+    """Returns `x` with the explicit sharding of `like`."""
+    own, other = type_of(x), type_of(like)
+    target = dataclasses.replace(own, spec=other.spec, reduced=other.reduced)
+    return x if target == own else convert(x, own, dataclasses.replace(target, mesh=other.mesh))
 
 
 def _difference(old: Floats, new: Floats) -> Floats:
-    """Adding +0 to -0 would change a bit, and inf - inf is not zero."""
+    """Returns `new - old`, except that adding it leaves -0.0 and infinities as they are."""
     return jnp.where(new == old, jnp.where(old == 0, old, 0), new - old)
 
 
-def _shares(dtype: DType) -> int:
-    """Into how many a gap is cut.
+def _parts_per_ulp(dtype: DType) -> int:
+    """Returns the number of parts into which a residual of this dtype divides one ULP.
 
-    With 16 bits a bfloat16 weight has all of float32's digits. With 8, half a gap has to be
-    within reach, or a slow weight would stick just short of it.
+    With int16, a bfloat16 weight gets all of float32's digits. With int8 the number is 254 and
+    not 256, because the residual has to reach half a ULP, or a slow weight would never move.
     """
     return 254 if dtype == INT8 else 1 << 16
 
 
-def _clipped(shares: Floats, dtype: DType) -> Residual:
+def _clipped(parts: Floats, dtype: DType) -> Residual:
     most = jnp.iinfo(dtype).max
-    return jnp.clip(shares, -most, most).astype(dtype)
+    return jnp.clip(parts, -most, most).astype(dtype)
 
 
 @jax.custom_jvp
 def _with_gradient_of(value: Array, other: Array) -> Array:
+    """Returns `value`, but is differentiated as if it were `other`."""
     return value
 
 

@@ -17,7 +17,7 @@ from .._compat import jit_is_disabled, make_varying
 from .._core.tracing import Failure, attempt
 from .._core.types import Leaf, LeafType, as_operand, type_of
 from .._report.errors import DriftError, check_callable, check_choice
-from .._step.memo import Function, GetFunction, wrapper_of
+from .._step.calling import Function, GetFunction, wrapper_of
 from .._step.packing import pack, setting_positions, unpack
 from .._step.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
 from .outputs import Agreement, Outputs, agree, survey

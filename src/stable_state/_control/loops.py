@@ -25,16 +25,23 @@ from .._core.types import Kind, Leaf, LeafType, aval_of, is_traceable, type_of
 from .._report.errors import (
     DriftError,
     DriftWarning,
-    Suspect,
+    Replay,
     check_callable,
     check_choice,
     check_flag,
     drift_message,
     warn,
 )
-from .._step.calling import Step, check_half_of_pair, snapshot, split_pair
-from .._step.guard import CarryGuard, GetSuspect
-from .._step.memo import Function, GetFunction, wrapper_of
+from .._step.calling import (
+    Function,
+    GetFunction,
+    Step,
+    check_half_of_pair,
+    snapshot,
+    split_pair,
+    wrapper_of,
+)
+from .._step.guard import CarryGuard, GetReplay
 from .._step.packing import (
     Packed,
     pack,
@@ -277,35 +284,35 @@ class Body:
         leaves = jax.tree.leaves(carry)
         if comparison.mismatches and any(map(_is_ref, leaves + comparison.leaves)):
             return new  # `lax` has the better words for a misused ref
-        suspect = functools.partial(self._suspect, packed, args)
+        replay = functools.partial(self._replay, packed, args)
         if self._on_drift == "widen":
-            wider = _lossless_targets(comparison, suspect)
+            wider = _lossless_targets(comparison, replay)
         elif jit_is_disabled():  # a Python loop, in which nothing promotes the carry
             if self._on_drift != "raise":
                 comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
-            return self._guard.hold_loosely(comparison, suspect, free)
+            return self._guard.hold_loosely(comparison, replay, free)
         elif _lax_will_promote(comparison, leaves, free):
             return new
         else:
             wider = {} if self._on_drift == "raise" else _promoted_targets(comparison, free)
         if not wider:
-            return self._guard.hold(comparison, suspect)
+            return self._guard.hold(comparison, replay)
         if self._on_drift == "warn":
             drifts = comparison.drifts([c for c in comparison.changes if c.position in wider])
             hint = ", and is started wider"
-            warn(DriftWarning(drift_message(self._guard.subject, drifts, suspect(), hint), drifts))
+            warn(DriftWarning(drift_message(self._guard.subject, drifts, replay(), hint), drifts))
         static = static_leaves(packed)
         types = {i: type_of(x) for i, x in enumerate(leaves) if i not in static and aval_of(x)}
         return _Unsettled(tuple((types | wider).items()))
 
-    def _suspect(self, packed: PyTree, args: tuple[PyTree, ...]) -> Suspect:
+    def _replay(self, packed: PyTree, args: tuple[PyTree, ...]) -> Replay:
         """Settings are put back as they were, since a trace would make arrays of them."""
         given = (packed, *args)
 
         def step(*trees: PyTree) -> PyTree:
             return self._step(*map(unpack, map(repack, trees, given)))[0]
 
-        return Suspect(step, tuple(map(unpack, given)), self._names)
+        return Replay(step, tuple(map(unpack, given)), self._names)
 
 
 def _is_ref(leaf: Leaf) -> bool:
@@ -338,9 +345,9 @@ def _promoted_targets(comparison: Comparison, free: frozenset[int]) -> dict[int,
     return wider
 
 
-def _lossless_targets(comparison: Comparison, suspect: GetSuspect) -> dict[int, LeafType]:
+def _lossless_targets(comparison: Comparison, replay: GetReplay) -> dict[int, LeafType]:
     """The leaves that should have started wider, for `on_drift="widen"`."""
-    wider = wider_dtypes(comparison, lambda: t.literals() if (t := suspect().retrace()) else {})
+    wider = wider_dtypes(comparison, lambda: t.literals() if (t := replay().retrace()) else {})
     for position, before, after in comparison.changes:
         target = join_varying(wider.get(position, before), after)
         if refusal(dataclasses.replace(target, dtype=after.dtype), after) is Refusal.SHAPE:

@@ -26,7 +26,7 @@ from .._core.rules import (
 from .._core.tracing import Trace, inside_settle, trace
 from .._core.trees import by_path, none_paths, one_level, with_leaves
 from .._core.types import Kind, Leaf, LeafType, aval_of, is_half, type_of
-from .._report.errors import DriftError, Suspect, check_callable, drift_error, warn_precision
+from .._report.errors import DriftError, Replay, check_callable, drift_error, warn_precision
 from .._report.formatting import join_truncated
 from .._step.calling import Step, StepCall
 
@@ -61,7 +61,7 @@ def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Ca
     return with_leaves(template, by_path(widened(carry, targets, checked=True)) | slots)
 
 
-def _fixed_point(call: Suspect) -> PyTree:
+def _fixed_point(call: Replay) -> PyTree:
     """The carry, with a `ShapeDtypeStruct` for each leaf that has to change."""
     carry, *args = call.arguments
     given = by_path(carry)
@@ -72,11 +72,11 @@ def _fixed_point(call: Suspect) -> PyTree:
     while True:
         traced = trace(call.step, carry, *args)
         comparison = compare(carry, traced.result, "carry")
-        drifts, suspect = comparison.drifts(), call._replace(arguments=(carry, *args))
+        drifts, replay = comparison.drifts(), call._replace(arguments=(carry, *args))
         if comparison.mismatches:
             broken = [drift for drift in drifts if drift.is_structural]
             if any(drift.before not in ("None", "absent") for drift in broken):
-                raise _never_settles(drifts, suspect)
+                raise _never_settles(drifts, replay)
             grown = {_last_among(nodes, drift.keys) for drift in broken}
             carry = _filled(carry, comparison.tree)
         elif targets := _targets(comparison, traced, given):
@@ -86,7 +86,7 @@ def _fixed_point(call: Suspect) -> PyTree:
             # If the step insists on a dtype too narrow for a Python float, it is rounded after all.
             rounded = [d for d in left if _to_half(d) and d.keys in weak_floats]
             if not rounded:
-                raise _never_settles(left, suspect)
+                raise _never_settles(left, replay)
             _warn_of_rounded_start(rounded)
             grown = {drift.keys for drift in rounded}
             weak_floats -= grown
@@ -95,7 +95,7 @@ def _fixed_point(call: Suspect) -> PyTree:
             return carry
         widenings.update(grown)
         if max(widenings.values()) > _MOST_WIDENINGS:
-            raise _never_settles(drifts, suspect)
+            raise _never_settles(drifts, replay)
 
 
 def _targets(
@@ -142,8 +142,8 @@ def _last_among(nodes: set[KeyPath], keys: KeyPath) -> KeyPath:
     return next(keys[:i] for i in range(len(keys), -1, -1) if keys[:i] in nodes)
 
 
-def _never_settles(drifts: list[Drift], suspect: Suspect) -> DriftError:
-    return drift_error("the carry never settles: after every widening it still", drifts, suspect)
+def _never_settles(drifts: list[Drift], replay: Replay) -> DriftError:
+    return drift_error("the carry never settles: after every widening it still", drifts, replay)
 
 
 def _zeros(struct: Leaf) -> Leaf:

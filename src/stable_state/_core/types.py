@@ -20,7 +20,8 @@ Optimizer = optax.GradientTransformation | optax.MultiSteps
 DType: TypeAlias = np.dtype
 Leaf: TypeAlias = Any  # an array, tracer, scalar or `ShapeDtypeStruct`, or no array at all
 
-FLOAT32, BFLOAT16, FLOAT16, INT8 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8))
+FLOAT32, BFLOAT16, FLOAT16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
+INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 class Kind(enum.IntEnum):

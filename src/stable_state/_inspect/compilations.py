@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from .._cast.placement import Placement, laid_out_like, moved, offloaded, placements
+from .._cast.placement import Placement, copy_of, moved, placements
 from .._compat import is_compile_event
 from .._core.diff import Drift, compare
 from .._core.tracing import abstract
@@ -129,9 +128,4 @@ def _jit(call: StepCall, carry: PyTree) -> Prepare:
 
 
 def _copy(tree: PyTree) -> PyTree:
-    def copy(x: Array) -> Array:
-        if offloaded(x):
-            return jax.device_put(x, x.sharding, may_alias=False)
-        return laid_out_like(jnp.copy(x), x)
-
-    return jax.tree.map(lambda x: copy(x) if is_concrete(x) else x, tree)
+    return jax.tree.map(lambda x: copy_of(x) if is_concrete(x) else x, tree)

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, Trace, try_trace
 from .._report.advice import WATCH
-from .._report.errors import DriftError, Suspect, check_callable, with_causes
+from .._report.errors import DriftError, Replay, check_callable, with_causes
 from .._report.formatting import (
     MOST_LISTED,
     Record,
@@ -134,7 +134,7 @@ def explain(
 
 
 def two_steps(
-    call: Suspect, *, second_args: Sequence[PyTree] | None = None, most_blamed: int | None = None
+    call: Replay, *, second_args: Sequence[PyTree] | None = None, most_blamed: int | None = None
 ) -> Explanation:
     """The drifts of the first step, then those that only the second shows."""
     step, (carry, *args), names = call

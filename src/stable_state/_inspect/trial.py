@@ -20,7 +20,7 @@ from .._cast.rounding import nearest
 from .._codecs.fields import measures_distance
 from .._codecs.int8 import is_quantized
 from .._codecs.recoding import plain_state
-from .._codecs.storage import PrecisionState, is_stored_apart, is_wrapper
+from .._codecs.storage import PrecisionState, is_unit, is_wrapper
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_path
 from .._core.types import BFLOAT16, FLOAT32, Leaf, Optimizer, aval_of, dtype_of, is_half, is_inexact
@@ -164,7 +164,7 @@ def _narrow_paths(state: PyTree) -> list[KeyPath]:
 def _protects_inside(state: PyTree) -> bool:
     """Whether a nested `stabilize` may be protecting the weights."""
     inner = state.inner if is_wrapper(state) else state
-    return any(isinstance(x, PrecisionState) for x in jax.tree.leaves(inner, is_stored_apart))
+    return any(isinstance(x, PrecisionState) for x in jax.tree.leaves(inner, is_unit))
 
 
 def _mean_magnitude(leaf: Leaf) -> Array | None:

@@ -1,10 +1,10 @@
-"""Parameters that cannot be trained: integers, booleans, keys, settings and non-array leaves.
+"""Parameters that cannot be trained: integers, booleans, keys and leaves that are not arrays.
 
-The inner optimizer sees `None` in their place, so it keeps no state for them and they
-cannot leak into the dtype that it picks for its own scalars.
+The inner optimizer sees `None` in their place. So it keeps no state for them, and they cannot
+affect the dtype that it picks for its own scalars.
 
-A Python float is the exception, as `init` cannot know whether it will get a gradient, and
-gives it state. If it gets none it is idle: the optimizer is fed a zero, and its update dropped.
+A Python float is an exception. `init` cannot know whether it will get a gradient, so it gives it
+state. If no gradient comes, we call it idle: the optimizer gets a zero, and its update is dropped.
 """
 
 import jax
@@ -14,43 +14,63 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._core.diff import Drift
-from .._core.trees import by_path, counterparts, is_none, none_paths, with_leaves
-from .._core.types import Kind, Leaf, aval_of, dtype_of, is_inexact, is_python_scalar, type_of
+from .._core.trees import by_ending, by_path, counterparts, is_none, none_paths, with_leaves
+from .._core.types import (
+    Kind,
+    Leaf,
+    aval_of,
+    dtype_of,
+    is_inexact,
+    is_python_scalar,
+    kind_of,
+    type_of,
+)
 from .._report.errors import DriftError
 from .._report.formatting import MOST_LISTED, join_truncated
 from .masks import OwnLeaves
 
 
 def trainable(params: PyTree) -> PyTree:
-    """The float leaves. Python's become weak arrays, as many optimizers ask for a shape."""
+    """Returns the float leaves, with `None` for the others.
+
+    Python floats become weakly typed arrays, because many optimizers ask each leaf for its shape.
+    """
     if all(is_inexact(x) and not is_python_scalar(x) for x in jax.tree.leaves(params)):
         return params
     return jax.tree.map(lambda leaf: _as_array(leaf) if is_inexact(leaf) else None, params)
 
 
 def default_grads(params: PyTree) -> PyTree:
-    """A stand-in for the gradients of `params`: the float leaves that a loss would see."""
+    """Returns a tree with the types that the gradients of `params` would have."""
     return trainable(_fast(params))
 
 
 def own_leaves(tree: PyTree) -> OwnLeaves:
-    """What mask functions should see of the user's parameters, or failing those, gradients."""
+    """Returns the leaves of the user's parameters, as mask functions should see them."""
     leaves = by_path(_fast(tree)) | by_path(tree)
     return OwnLeaves({keys: leaf for keys, leaf in leaves.items() if aval_of(leaf)})
 
 
 class Frozen:
-    """The frozen leaves of one call to `update`."""
+    """The frozen leaves of one call to `update`.
+
+    Attributes:
+        grads: The gradients as the inner optimizer sees them, in the user's dtypes.
+        params: Likewise the parameters, or `None` if the user passed none.
+        model: The user's own parameters or, failing those, gradients.
+    """
 
     def __init__(self, grads: PyTree, params: PyTree, state: PyTree) -> None:
         self.grads, self.params = grads, params
-        self._given = grads if params is None else params
+        self.model = grads if params is None else params
         self._leaves: dict[KeyPath, Leaf] = {}
-        self._zero_updates: dict[KeyPath, Leaf] = {}  # an array of the type to give each
+        self._zero_updates: dict[KeyPath, Leaf] = {}  # Each has the type of a zero update.
         self._idle: list[KeyPath] = []
+        self._masked_slots: list[KeyPath] = []
         leaves = jax.tree.leaves((grads, () if params is None else params), is_leaf=is_none)
         if not all(hasattr(leaf, "dtype") and is_inexact(leaf) for leaf in leaves):
             self._idle = _idle_scalars(grads, params, state)
+            self._masked_slots = _slots_of_integer_gradients(grads, state)
             self._hide(grads, params)
 
     @property
@@ -58,20 +78,37 @@ class Frozen:
         return bool(self._leaves or self._zero_updates or self._idle)
 
     def own_leaves(self) -> OwnLeaves:
-        return own_leaves(self._given)
+        return own_leaves(self.model)
 
     def as_gradients(self, tree: PyTree) -> PyTree:
-        """A tree of gradients, as the inner optimizer is to see it."""
+        """Returns a tree of gradients in the form that the inner optimizer expects."""
         if any(map(_is_float0, jax.tree.leaves(tree))):
             tree = jax.tree.map(lambda leaf: None if _is_float0(leaf) else leaf, tree)
         return _fill(tree, {keys: jnp.asarray(0.0) for keys in self._idle})
 
+    def with_masked_slots(self, state: PyTree) -> PyTree:
+        """Returns the state that the bare optimizer would have if a mask froze integer leaves.
+
+        An integer gradient is passed on, since we cannot tell whether it is zero. If a mask or a
+        label freezes its leaf, optax expects a `MaskedNode` in the state, where `init` left `None`.
+        """
+        return with_leaves(state, dict.fromkeys(self._masked_slots, optax.MaskedNode()))
+
+    def without_masked_slots(self, state: PyTree) -> PyTree:
+        if not self._masked_slots:
+            return state
+        return jax.tree.map_with_path(
+            lambda keys, node: None if keys in self._masked_slots else node,
+            state,
+            is_leaf=_is_masked,
+        )
+
     def whole(self, params: PyTree) -> PyTree:
-        """Puts the frozen leaves back, for the user's own functions."""
+        """Puts the frozen leaves back into `params`, for a call to the user's own function."""
         return with_leaves(params, dict.fromkeys(self._idle) | self._leaves)
 
     def complete(self, updates: PyTree) -> PyTree:
-        """Adds the updates that leave frozen leaves unchanged."""
+        """Adds a zero update for each frozen leaf that needs one."""
         updates = with_leaves(updates, dict.fromkeys(self._idle))
         return _fill(updates, {k: jnp.zeros_like(x) for k, x in self._zero_updates.items()})
 
@@ -79,7 +116,7 @@ class Frozen:
         self.grads = self.as_gradients(grads)
         if params is None:
             for keys, grad in jax.tree.leaves_with_path(grads):
-                if _is_float0(grad):  # adding `False` changes neither integers nor booleans
+                if _is_float0(grad):  # Adding `False` changes no integer and no boolean.
                     self._zero_updates[keys] = jax.ShapeDtypeStruct(grad.shape, jnp.bool_)
             return
         untrainable = []
@@ -92,7 +129,7 @@ class Frozen:
                     untrainable.append(Drift(keys, *types, ("dtype",), "params"))
             elif not is_inexact(param) or is_python_scalar(param) or keys in self._idle:
                 self._leaves[keys] = param
-                # `optax.apply_updates` cannot add `None`; nothing can be added to a key.
+                # `optax.apply_updates` needs a zero for each number, but cannot add one to a key.
                 addable = aval_of(param) is not None and type_of(param).kind != Kind.OPAQUE
                 if addable and (grad is not None or not is_python_scalar(param)):
                     self._zero_updates[keys] = param
@@ -103,7 +140,7 @@ class Frozen:
 
 
 def gradients_without_state(grads: PyTree, state: PyTree, params: PyTree) -> DriftError | None:
-    """The error for gradients of leaves that `init` froze, if there are any."""
+    """Returns an error if there are gradients for leaves that `init` froze."""
     endings = _endings(none_paths(state))
     pairs = zip(jax.tree.leaves_with_path(grads), counterparts(grads, params), strict=True)
     drifts = [
@@ -115,7 +152,7 @@ def gradients_without_state(grads: PyTree, state: PyTree, params: PyTree) -> Dri
 
 
 def _idle_scalars(grads: PyTree, params: PyTree, state: PyTree) -> list[KeyPath]:
-    """Where there is no gradient, but `init` was given a float scalar."""
+    """Returns the paths at which `init` was given a float scalar, but there is no gradient."""
 
     def is_scalar(leaf: Leaf) -> bool:
         return is_inexact(leaf) and not type_of(leaf).shape
@@ -124,14 +161,27 @@ def _idle_scalars(grads: PyTree, params: PyTree, state: PyTree) -> list[KeyPath]
         return []
     given, missing = by_path(params), none_paths(grads)
     scalars = [keys for keys in missing if is_scalar(given.get(keys))]
-    nodes = jax.tree.leaves_with_path(state, lambda node: isinstance(node, optax.MaskedNode))
-    masked = _endings([keys for keys, node in nodes if isinstance(node, optax.MaskedNode)])
+    nodes = jax.tree.leaves_with_path(state, _is_masked)
+    masked = _endings([keys for keys, node in nodes if _is_masked(node)])
     slots = _endings([keys for keys, node in nodes if is_scalar(node)]) | (masked & set(scalars))
     size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(grads) if is_inexact(leaf))
-    if any(getattr(node, "shape", ()) == (size + len(scalars),) for _, node in nodes):  # flattened
+    if any(getattr(node, "shape", ()) == (size + len(scalars),) for _, node in nodes):
+        # `optax.flatten` keeps one array, which has room for these scalars too.
         slots.update(scalars)
     slots -= _endings(none_paths(state))
     return [keys for keys in missing if keys in slots]
+
+
+def _slots_of_integer_gradients(grads: PyTree, state: PyTree) -> list[KeyPath]:
+    integers = {
+        k: x for k, x in by_path(grads).items() if kind_of(dtype_of(x)) in (Kind.BOOL, Kind.INT)
+    }
+    empty = none_paths(state) if integers else ()
+    return [keys for keys in empty if by_ending(keys, integers) is not None]
+
+
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _as_array(leaf: Leaf) -> Leaf:

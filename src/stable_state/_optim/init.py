@@ -1,95 +1,153 @@
 """The `init` of a stabilized optimizer."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import optax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._cast.enforce import made_strong, promote
-from .._cast.placement import homes_of, place_beside, sharded_like, vary_beside
-from .._cast.rounding import Key, start_noise
-from .._codecs.selection import select
-from .._codecs.storage import Codec, PrecisionState, StochasticState
+from .._cast.placement import (
+    place_beside,
+    replicated_shardings,
+    shard_like_parameters,
+    vary_beside,
+    without_shared_buffers,
+)
+from .._cast.rounding import Key, seed_from, start_noise
+from .._codecs.eight_bit import Coded
+from .._codecs.fields import with_places
+from .._codecs.selection import Selection
+from .._codecs.storage import EightBitState, Wrapper, encode_new, is_unit, is_wrapper, wrap
 from .._codecs.weights import zero_residuals
-from .._core.tracing import Failure, try_trace
-from .._core.trees import by_ending, by_path
-from .._core.types import DType, Leaf, Optimizer, is_concrete
+from .._core.tracing import Failure, attempt
+from .._core.trees import by_path
+from .._core.types import Optimizer, default_float, dtype_of, is_concrete, is_half
 from .._step.packing import pack, unpack
-from .cautions import warn_of_half_precision, warn_of_undecided_leaves, warn_of_unseen_dtypes
-from .frozen import own_leaves, trainable
-from .inner import enclosing, is_enclosed
-from .masks import showing
-from .options import Options, check_available
-
-Init = Callable[[PyTree], PyTree]
+from .cautions import (
+    warn_of_accumulators,
+    warn_of_half_precision,
+    warn_of_unseen_dtypes,
+    warn_of_unshardable_scales,
+    warn_of_wide_leaves,
+    warn_of_widened_leaves,
+)
+from .nesting import enclosure, is_enclosed
+from .options import Options, Weights, check_available
+from .probes import InnerInit
+from .state_check import note_formats
 
 
 def init_state(tx: Optimizer, options: Options, key: Key | None, params: PyTree) -> optax.OptState:
+    """Traces the inner `init` as far as is needed, then calls it, then wraps its state."""
     check_available(options.state_dtype)
-    floats, init = trainable(params), wide_init(tx, options.compute_dtype, params)
-    if options.narrow_dtype is None:
-        state = init(floats)
+    inner, dtype = InnerInit(tx, params), options.compute_dtype
+    if inner.is_promoted_by(default_float()):
+        inner.learn_wide_dtypes()
+    changed = [] if is_enclosed() else inner.changed_by_promotion(dtype)
+    selection = inner.selection(options) if options.chooses_formats else Selection()
+
+    made = _Made(inner, options)
+    if selection is None:
+        wide = made.wide_state(inner.floats)
+        selection = inner.selection_from(wide, options)
+        stored = made.encoded(wide, selection)
     else:
-        state = _narrow_state(init, floats, options.narrow_dtype, options)
+        stored = made.stored_state(selection)
+
+    if options.protects_weights:
+        enclosure().protected_inside.update(dict.fromkeys(by_path(inner.floats), options.weights))
+    warn_of_wide_leaves(selection)
+    warn_of_accumulators(stored, selection, options)
+    warn_of_unshardable_scales(stored, inner.floats)
     if not is_enclosed():
-        warn_of_half_precision(tx, options, params, state)
-        warn_of_unseen_dtypes(tx, options.compute_dtype, params)
+        warn_of_widened_leaves([k for k in made.pinned if k not in selection.formats], options)
+        warn_of_half_precision(tx, options, inner.floats, stored, made.protected_inside)
+        warn_of_unseen_dtypes(changed, dtype)
+    if dtype is not None:
+        note_formats(inner.known, options, stored)
 
-    if options.wrapper is not None:
-        noise, dtype = start_noise(0 if key is None else key), options.residual_dtype
-        if options.wrapper is StochasticState:
-            state = StochasticState(state, noise)
-        else:
-            residuals = (
-                None if dtype is None else vary_beside(zero_residuals(floats, dtype), floats)
-            )
-            state = PrecisionState(state, noise, residuals)
-    return place_beside(state, params)
+    state = _wrapped(stored, inner, options, key)
+    return without_shared_buffers(place_beside(state, params), params)
 
 
-def wide_init(tx: Optimizer, dtype: DType | None, params: PyTree) -> Init:
-    """The inner `init`, from trainable leaves to strong state in at least `dtype`."""
+class _Made:
+    """The one real call to the inner `init`, and what it showed.
 
-    def init(floats: PyTree) -> PyTree:
-        wide = floats if dtype is None else promote(floats, dtype)
-        unaltered = wide is params
-        with enclosing(dtype):
-            state = made_strong(
-                (tx.init if unaltered else showing(own_leaves(params), tx.init))(wide)
-            )
-        return vary_beside(state if dtype is None else promote(state, dtype), floats)
+    Attributes:
+        pinned: The leaves that the optimizer made in half precision from promoted parameters.
+        protected_inside: The weights that a nested `stabilize` was asked to protect.
+    """
 
-    return init
+    def __init__(self, inner: InnerInit, options: Options) -> None:
+        self._inner, self._options = inner, options
+        self.pinned: list[KeyPath] = []
+        self.protected_inside: dict[KeyPath, Weights] = {}
+
+    def wide_state(self, floats: PyTree) -> PyTree:
+        """Returns the inner state, strongly typed and in at least the dtype of the arithmetic."""
+        inner, dtype = self._inner, self._options.compute_dtype
+        state = made_strong(inner.call(floats, dtype, self.protected_inside))
+        inner.known.is_wrapped = is_wrapper(state)
+        if not inner.is_promoted_by(default_float()):
+            inner.known.note_wide_state(jax.tree.leaves(state))
+        if dtype is not None:
+            half = [place for place, leaf in with_places(state) if is_half(dtype_of(leaf))]
+            self.pinned = [place.keys for place in half if not any(map(_wraps, place.containers))]
+            state = promote(state, dtype)
+        return shard_like_parameters(vary_beside(state, floats), floats)
+
+    def encoded(self, wide: PyTree, selection: Selection) -> PyTree:
+        if not selection.formats:
+            return wide
+        self._options.check_formats(selection.formats.values())
+        leaves = [
+            encode_new(leaf, selection.formats.get(place.keys, "wide"), place)
+            for place, leaf in with_places(wide)
+        ]
+        return jax.tree.structure(wide).unflatten(leaves)
+
+    def stored_state(self, selection: Selection) -> PyTree:
+        """Builds narrow state in one compiled program, so that the float32 state never exists."""
+        floats = self._inner.floats
+
+        def build(floats: PyTree) -> PyTree:
+            return self.encoded(self.wide_state(floats), selection)
+
+        concrete = any(map(is_concrete, jax.tree.leaves(floats)))
+        if not selection.formats or not concrete or len(replicated_shardings(floats)) > 1:
+            return build(floats)
+        program = jax.jit(lambda floats: pack(build(floats)), keep_unused=True)
+        if not self._inner.known.masks.has_foreign_code:
+            return unpack(program(floats))
+        # An `init` that keeps its parameters would be left with tracers, so it is run eagerly.
+        with jax.checking_leaks():
+            traced = attempt(lambda: program.trace(floats))
+        return (
+            build(floats)
+            if isinstance(traced, Failure)
+            else unpack(traced.lower().compile()(floats))
+        )
 
 
-def _narrow_state(init: Init, floats: PyTree, dtype: DType, options: Options) -> PyTree:
-    traced = try_trace(init, floats)
-    if isinstance(traced, Failure):  # it needs the weights' values, or has an error to raise
-        wide = init(floats)
-        state, make = (by_path(wide), jax.tree.structure(wide)), lambda _: wide
-    else:
-        state, make = (traced.leaves, traced.treedef), init
-    selection = select(init, floats, traced, state, dtype, options.keep_wide)
-    warn_of_undecided_leaves(selection)
-    encode = functools.partial(_encoded, selection.codecs, by_path(floats))
-
-    compiles = not isinstance(traced, Failure) and len(homes_of(floats)) < 2
-    if not compiles or not any(map(is_concrete, jax.tree.leaves(floats))):
-        return encode(make(floats))
-    # One compiled program, so that the float32 state never exists.
-    program = jax.jit(lambda floats: pack(encode(init(floats))), keep_unused=True)
-    return unpack(program(floats))
+def _wraps(container: type) -> bool:
+    return issubclass(container, Wrapper)
 
 
-def _encoded(codecs: dict[KeyPath, Codec], params: dict[KeyPath, Leaf], state: PyTree) -> PyTree:
-    def store(keys: KeyPath, leaf: Leaf) -> Leaf:
-        stored = codecs[keys].encode(leaf, None) if keys in codecs else leaf
-        param: Leaf = by_ending(keys, params)
-        if not is_concrete(param) or param.shape != getattr(leaf, "shape", None):
-            return stored
-        return jax.tree.map(lambda part: sharded_like(part, param), stored)
-
-    return jax.tree.map_with_path(store, state)
+def _wrapped(stored: PyTree, inner: InnerInit, options: Options, key: Key | None) -> PyTree:
+    kind, floats = options.wrapper, inner.floats
+    if kind is None:
+        return stored
+    if callable(options.store):
+        # Only now do we know whether the function chose "8bit". `tree_map_params` calls `init`
+        # on an empty placeholder, and must then get the same class as the real state has.
+        if jax.tree.leaves(floats):
+            has_codes = any(isinstance(x, Coded) for x in jax.tree.leaves(stored, is_unit))
+            inner.known.results["wrapper", options] = EightBitState if has_codes else kind
+        kind = (
+            kind if kind is EightBitState else inner.known.results.get(("wrapper", options), kind)
+        )
+    residuals = None
+    if options.residual_dtype is not None:
+        residuals = vary_beside(zero_residuals(floats, options.residual_dtype), floats)
+        residuals = shard_like_parameters(residuals, floats)
+    return wrap(kind, stored, start_noise(seed_from(floats) if key is None else key), residuals)

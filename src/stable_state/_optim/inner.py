@@ -1,73 +1,67 @@
-"""One call to the inner optimizer's `update`, and the same call in wider floats."""
+"""Calling the inner optimizer's `update`, and retrying it in wider floats if it raises."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .. import _compat
-from .._cast.enforce import floats_like, is_narrower, promote, same_form
+from .._cast.enforce import floats_like, is_narrower, promote, recast, same_form
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, attempt, try_trace
 from .._core.types import (
     DType,
+    Kind,
     Optimizer,
     aval_of,
     default_float,
     dtype_of,
     float_bits,
     is_python_scalar,
+    kind_of,
 )
 from .._report.errors import DriftError, drift_error
 from .._step.calling import copy_containers, split_pair
-from .._step.memo import memo_of
 from .frozen import Frozen
-from .masks import showing
-
-_enclosed = contextvars.ContextVar("enclosed", default=False)
-
-
-@contextlib.contextmanager
-def enclosing(dtype: DType | None) -> Iterator[None]:
-    """Runs an inner optimizer on floats promoted to `dtype`, if there is one."""
-    token = _enclosed.set(_enclosed.get() or dtype is not None)
-    try:
-        yield
-    finally:
-        _enclosed.reset(token)
-
-
-def is_enclosed() -> bool:
-    """Whether an outer `stabilize` has taken over storage, and with it the warnings about that."""
-    return _enclosed.get()
+from .nesting import enclosing
+from .options import Options, Weights
+from .probes import InnerInit, Known
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
+    """One call to the inner optimizer's `update`, with all its arguments."""
+
     tx: Optimizer
+    known: Known
+    options: Options
     grads: PyTree
     state: PyTree
     params: PyTree
     args: tuple[object, ...]
     extra: dict[str, PyTree]
-    frozen: Frozen  # with the gradients and parameters in the model's own dtypes
-    dtype: DType | None = None  # what the floats have been promoted to
+    frozen: Frozen  # It has the gradients and parameters in the model's own dtypes.
+    dtype: DType | None = None  # The floats have been promoted to at least this dtype.
+    protected_inside: dict[KeyPath, Weights] = dataclasses.field(default_factory=dict)
 
     def __call__(self) -> tuple[PyTree, PyTree]:
-        update = self.tx.update
-        if self._is_altered:
-            update = showing(self.frozen.own_leaves(), update)
         extra = {name: self._prepare(name, value) for name, value in self.extra.items()}
-        with enclosing(self.dtype):
-            output = update(
-                self.grads, copy_containers(self.state), self.params, *self.args, **extra
-            )
-        return split_pair(output, "the optimizer's update must return a pair (updates, state)")[:2]
+        promoted_model = None if self.dtype is None else self.frozen.model
+        masks = self.known.masks.shown(self.frozen.own_leaves)
+        with (
+            enclosing(promoted_model, self.options.protects_weights, self.protected_inside),
+            masks if self._is_altered else contextlib.nullcontext(),
+        ):
+            state = self.frozen.with_masked_slots(copy_containers(self.state))
+            output = self.tx.update(self.grads, state, self.params, *self.args, **extra)
+        requirement = "the optimizer's update must return a pair (updates, state)"
+        updates, state, _ = split_pair(output, requirement)
+        return updates, self.frozen.without_masked_slots(state)
 
     @functools.cached_property
     def leaves(self) -> list[object]:
@@ -97,6 +91,7 @@ class Call:
         )
 
     def _prepare(self, name: str, value: PyTree) -> PyTree:
+        """Returns an extra argument of `update` in the form that matches the other arguments."""
         if _is_function(name, value):
             widths = set(map(float_bits, self.float_dtypes))
             return (
@@ -105,7 +100,7 @@ class Call:
                 else value
             )
         value = self.frozen.as_gradients(value)
-        # A loss or a gradient follows the rest. Anything else may be the user's data.
+        # A loss or a gradient is promoted like the rest. Anything else may be the user's data.
         scalar = getattr(aval_of(value), "shape", None) == () and not is_python_scalar(value)
         if self.dtype is not None and (scalar or same_form(value, self.grads)):
             return promote(value, self.dtype)
@@ -114,7 +109,7 @@ class Call:
     def _in_model_dtypes(
         self, function: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree
     ) -> PyTree:
-        """Calls a `value_fn`, which a line search may hand wider parameters."""
+        """Calls the user's `value_fn`, to which a line search may pass promoted parameters."""
         if args and self.frozen.params is not None and same_form(args[0], self.frozen.params):
             args = self.frozen.whole(floats_like(args[0], self.frozen.params)), *args[1:]
         if self.dtype is None:
@@ -124,10 +119,10 @@ class Call:
 
 
 class Adapted:
-    """A callable that is called through `adapter`, and is itself in every other way."""
+    """Calls a function through `adapter`, and forwards its attributes and its signature."""
 
     def __init__(self, wrapped: Callable[..., PyTree], adapter: Callable[..., PyTree]) -> None:
-        # `inspect.signature` follows `__wrapped__`; optax reads it to pick keyword arguments.
+        # optax chooses keyword arguments by `inspect.signature`, which follows `__wrapped__`.
         vars(self).update(__wrapped__=wrapped, _adapter=adapter)
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -139,10 +134,6 @@ class Adapted:
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
-    @property
-    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return type(self.__wrapped__)
-
 
 jax.tree_util.register_pytree_node(
     Adapted,
@@ -152,7 +143,7 @@ jax.tree_util.register_pytree_node(
 
 
 def _is_function(name: str, value: object) -> bool:
-    """A model that is a pytree is passed for its leaves, and is never adapted."""
+    """Whether an extra argument is a function to call, and not a model that is callable."""
     if not callable(value) or inspect.isclass(value):
         return False
     return (
@@ -168,37 +159,49 @@ Run = Callable[[], Result]
 PROMOTED = "the optimizer raises on this mix of dtypes, and would run with its inputs"
 
 
-def run_update(call: Call, *, allow_promotion: bool) -> tuple[Result, Call]:
-    """The updates and the new state, and the form of the call that gave them."""
+def run_update(call: Call) -> tuple[Result, Call]:
+    """Runs the inner `update`, on wider floats if it raises on the dtypes that it is given.
+
+    Optimizers that use `lax.cond` or `lax.while_loop` raise a `TypeError` on many mixes of dtypes.
+    Each candidate is traced before it is run, so that a failed one has no effect.
+
+    Returns:
+        The updates and the new state, and the call that gave them.
+    """
     if call.dtype is None and not any(is_narrower(d, default_float()) for d in call.float_dtypes):
         return call(), call
     staged = _compat.any_staged(call.leaves)
-    # A rehearsal costs as much as the update, so types that needed no cure skip the next one.
-    # That is only a shortcut: if it fails, the search below gives what it always would.
-    uncured = memo_of(getattr(call.tx.update, "__self__", call.tx.update))
-    types = () if staged else (default_float(), *map(aval_of, call.leaves))
-    if types in uncured and not _may_be_dtypes(result := attempt(call)):
-        return _unless_failed(result), call
+    # Tracing first would double the cost of an eager update, so it is skipped for types that have
+    # worked before. If the call fails after all, the search below still runs.
+    signature = "worked", default_float(), *(() if staged else map(aval_of, call.leaves))
+    if not staged and signature in call.known.results:
+        result = attempt(call)
+        if not _may_be_dtypes(result):
+            return _unless_failed(result), call
 
-    for used in _attempts(call):
-        run = _trace_apart(used) if staged else _rehearse(used)
+    for candidate in _candidates(call):
+        run = _trace_apart(candidate) if staged else _trace_first(candidate)
         if _may_be_dtypes(run):
             continue
-        if used is not call and not allow_promotion and not isinstance(run, Failure):
+        if isinstance(run, Failure):
+            # Either the user should see this error, or the call needs values and not tracers.
+            return candidate(), candidate
+        if candidate is not call and call.options.on_drift == "raise":
             raise drift_error(PROMOTED, promotions(call))
-        # Any other failure is the user's to see, or came of tracing a call that needs values.
-        result = used() if isinstance(run, Failure) else run()
-        if used is call and not staged:
-            uncured[types] = True
-        return result, used
-    if not staged and not isinstance(result := attempt(call), Failure):
-        return result, call  # tracing itself was what it objected to
-    used = _promoted_as_init_would(call)
-    return used(), used  # raises whatever is still wrong once the dtypes agree
+        result = run()
+        if candidate is call and not staged:
+            call.known.results[signature] = True
+        return result, candidate
+    if not staged:
+        result = attempt(call)
+        if not isinstance(result, Failure):  # It was the tracing that the optimizer objected to.
+            return result, call
+    candidate = _promoted_as_init_would(call)
+    return candidate(), candidate  # This raises whatever is still wrong once the dtypes agree.
 
 
 def promotions(call: Call) -> list[Drift]:
-    """What a cure changes in the optimizer's inputs."""
+    """Lists the changes that promotion makes to the optimizer's inputs."""
     wide = call.promoted(default_float())
     return [
         drift
@@ -207,36 +210,39 @@ def promotions(call: Call) -> list[Drift]:
     ]
 
 
-def _attempts(call: Call) -> Iterator[Call]:
+def _candidates(call: Call) -> Iterator[Call]:
     yield call
     yield _promoted_as_init_would(call)
     yield call.promoted(default_float())
 
 
 def _promoted_as_init_would(call: Call) -> Call:
-    """Leaves alone the state whose dtype the optimizer pins, such as a `mu_dtype`."""
+    """Promotes the call, except for state whose dtype the optimizer pins, as with `mu_dtype`."""
     wide = call.promoted(default_float())
-    init = showing(call.frozen.own_leaves(), call.tx.init)
-    with enclosing(wide.dtype):
-        template = try_trace(init, wide.grads if wide.params is None else wide.params)
-    if isinstance(template, Failure):  # `init` may need the parameters, which were not passed
+    if call.known.is_wrapped is None:  # `init` has never been called, so tracing it is harmless.
+        InnerInit(call.tx, call.frozen.model).learn_wide_dtypes()
+    dtypes = call.known.wide_dtypes_of(call.state)
+    if dtypes is None:
         return wide
-    leaves, treedef = jax.tree.flatten(call.state)
-    if treedef != template.treedef:
-        return dataclasses.replace(wide, state=call.state)
-    state = treedef.unflatten(floats_like(leaves, list(template.leaves.values())))
-    return dataclasses.replace(wide, state=state)
+
+    def choose(position: int, own: DType) -> DType | None:
+        return dtypes[position] if kind_of(dtypes[position]) == kind_of(own) >= Kind.FLOAT else None
+
+    return dataclasses.replace(wide, state=recast(call.state, choose))
 
 
 def _trace_apart(call: Call) -> Run | Failure:
-    """A failure leaves nothing in the enclosing jaxpr. A success is spliced in when it is run."""
+    """Traces the call so that a failure leaves nothing in the enclosing jaxpr.
+
+    The function that is returned adds the traced equations to that jaxpr, without tracing again.
+    """
     outcomes = []
 
     @_compat.inlined_jit
     def arrays() -> dict[int, jax.Array]:
         result = attempt(call)
         if isinstance(result, Failure):
-            # The error's frames hold tracers, so only its kind is kept.
+            # The error's traceback holds tracers, so only the kind of error is kept.
             outcomes.append(Failure(TypeError() if _may_be_dtypes(result) else Exception()))
             return {}
         leaves, treedef = jax.tree.flatten(result)
@@ -256,7 +262,7 @@ def _trace_apart(call: Call) -> Run | Failure:
     return run
 
 
-def _rehearse(call: Call) -> Run | Failure:
+def _trace_first(call: Call) -> Run | Failure:
     traced = try_trace(call)
     return traced if isinstance(traced, Failure) else call
 

@@ -1,16 +1,23 @@
 """Showing mask and label functions the user's own leaves.
 
-The inner optimizer runs on promoted floats, with `None` for frozen leaves. optax hands that
-tree to the user's mask, so a rule such as "freeze what is bfloat16" would see the wrong model.
-optax has no hook there, so the closures that lead to a mask are copied, with the mask wrapped.
-The user's optimizer is left as it is.
+The inner optimizer runs on promoted floats, with `None` for frozen leaves, and optax passes that
+tree to the user's mask. A rule such as "freeze what is bfloat16" would then see the wrong model.
+
+optax has no hook for this: it keeps the mask in a closure. So we search the optimizer's closures
+once, and while the inner optimizer runs, we replace each mask by a wrapper that restores the user's
+leaves. Copying the closures instead was tried. It loses whatever the optimizer writes to a copied
+dict or object, and it cannot reach through a `jit`. Masks that the search does not find are
+reported by `probes`.
 """
 
-import copy
+import contextlib
+import dataclasses
 import functools
+import threading
 import types
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 from jax.tree_util import KeyPath
@@ -18,12 +25,20 @@ from jaxtyping import PyTree
 
 from .._cast.enforce import is_narrower
 from .._cast.leaves import astype
+from .._compat import TracingFlag
 from .._core.tracing import Failure, attempt
 from .._core.trees import by_path, none_paths, with_leaves
-from .._core.types import Leaf, dtype_of, is_python_scalar
+from .._core.types import Leaf, Optimizer, dtype_of, is_python_scalar
 
 Mask = Callable[[PyTree], PyTree]
-Part = TypeVar("Part")
+
+# A longer container holds data and not optimizers, so it is not searched.
+_LONGEST_CONTAINER = 1_000
+# optax's closures hold schedules under these names. A schedule may close over a whole dataset.
+_SCHEDULES = {"step_size_fn", "learning_rate", "schedule"}
+
+_swapping = threading.RLock()
+_shown_dtypes = TracingFlag()
 
 
 class OwnLeaves(NamedTuple):
@@ -31,112 +46,149 @@ class OwnLeaves(NamedTuple):
 
     leaves: dict[KeyPath, Leaf]
 
-    def shown_to(self, mask: Mask) -> Mask:
-        def narrowed(keys: KeyPath, leaf: Leaf) -> Leaf:
-            dtype, seen = dtype_of(self.leaves.get(keys)), dtype_of(leaf)
-            if dtype is None or seen is None or not is_narrower(dtype, seen):
-                return leaf
-            return astype(leaf, dtype)
+    def call(self, mask: Mask, tree: PyTree) -> PyTree:
+        """Calls `mask` on `tree`, with the user's dtypes and with the frozen leaves put back."""
+        arrays = jax.tree.map_with_path(self._in_own_dtype, tree)
+        frozen = {keys: self.leaves[keys] for keys in none_paths(tree) if keys in self.leaves}
+        own = {keys: self.leaves.get(keys) for keys in by_path(tree)}
+        floats = with_leaves(arrays, {k: x for k, x in own.items() if is_python_scalar(x)})
+        if not frozen and floats is arrays:
+            return mask(arrays)
+        with_frozen = attempt(lambda: mask(with_leaves(floats, frozen)))
+        without_frozen = attempt(lambda: mask(floats)) if frozen else with_frozen
+        if isinstance(with_frozen, Failure):  # The mask may be written for float arrays alone.
+            return mask(arrays) if isinstance(without_frozen, Failure) else without_frozen
+        # The result for a frozen leaf only affects the state's structure. Saved states have what
+        # the mask says of `None` in that place, so that is what is used.
+        of_none = {} if isinstance(without_frozen, Failure) else by_path(without_frozen)
+        return with_leaves(with_frozen, {keys: of_none.get(keys) for keys in frozen})
 
-        def shown(tree: PyTree) -> PyTree:
-            arrays = jax.tree.map_with_path(narrowed, tree)
-            hidden = {keys: self.leaves[keys] for keys in none_paths(tree) if keys in self.leaves}
-            own = {keys: self.leaves.get(keys) for keys in by_path(tree)}
-            floats = with_leaves(arrays, {k: x for k, x in own.items() if is_python_scalar(x)})
-            if not hidden and floats is arrays:
-                return mask(arrays)
-            whole = attempt(lambda: mask(with_leaves(floats, hidden)))
-            # A frozen leaf's own verdict only shapes the state's tree. It is what the mask
-            # says of `None`, if anything, as in every saved state.
-            partial = attempt(lambda: mask(floats)) if hidden else whole
-            if isinstance(whole, Failure):  # it may be written for float arrays alone
-                return mask(arrays) if isinstance(partial, Failure) else partial
-            verdicts = {} if isinstance(partial, Failure) else by_path(partial)
-            return with_leaves(whole, {keys: verdicts.get(keys) for keys in hidden})
-
-        return shown
+    def _in_own_dtype(self, keys: KeyPath, leaf: Leaf) -> Leaf:
+        own, promoted = dtype_of(self.leaves.get(keys)), dtype_of(leaf)
+        if own is None or promoted is None or not is_narrower(own, promoted):
+            return leaf
+        return astype(leaf, own)
 
 
-def showing(own: OwnLeaves, part: Part) -> Part:
-    """`part` of an optimizer, with each mask in it shown `own`. Itself, if it has none."""
-    copies: dict[int, tuple[Leaf, Leaf]] = {}
+class _Variable(NamedTuple):
+    """A closure variable of optax's. The reference is weak, so the optimizer can be freed."""
 
-    def visit(value: Leaf) -> Leaf:
-        if id(value) not in copies:
-            copies[id(value)] = value, value  # a cycle ends here
-            copies[id(value)] = value, rebuilt(value)
-        return copies[id(value)][1]
+    function: weakref.ref[types.FunctionType]
+    position: int
+    is_factory: bool  # `inject_hyperparams` builds its optimizer anew on each call.
 
-    def rebuilt(value: Leaf) -> Leaf:
+
+@dataclasses.dataclass
+class Masks:
+    """Where an optimizer keeps its mask functions.
+
+    Attributes:
+        variables: The closure variables that hold a mask, or a function that builds an optimizer.
+        has_foreign_code: Whether any of the optimizer is neither optax's nor ours. Such code may
+            hide more masks, or look at dtypes itself.
+    """
+
+    variables: list[_Variable] = dataclasses.field(default_factory=list)
+    has_foreign_code: bool = False
+
+    @classmethod
+    def of(cls, tx: Optimizer) -> "Masks":
+        masks, pending, seen = cls(), [tx.init, tx.update], {}
+        while pending:
+            value = pending.pop()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                pending.extend(masks._search(value))
+        return masks
+
+    @contextlib.contextmanager
+    def shown(self, get_own: Callable[[], OwnLeaves]) -> Iterator[None]:
+        """Makes these masks see the user's own leaves, in this thread and within this block."""
+        if not self.variables:
+            yield
+            return
+        own = get_own()
+        with _swapping, contextlib.ExitStack() as stack:
+            if self.has_foreign_code:
+                # It may hold a `jit`, which must not reuse this trace for other dtypes.
+                dtypes = tuple(map(dtype_of, own.leaves.values()))
+                stack.enter_context(_shown_dtypes.set(str(hash(dtypes))))
+            self._swap(own, stack, set())
+            yield
+
+    def _swap(self, own: OwnLeaves, stack: contextlib.ExitStack, swapped: set[int]) -> None:
+        thread = threading.get_ident()
+
+        def call_mask(mask: Mask, tree: PyTree) -> PyTree:
+            return own.call(mask, tree) if threading.get_ident() == thread else mask(tree)
+
+        def call_factory(
+            factory: Callable[..., Optimizer], /, *args: object, **kwargs: object
+        ) -> Optimizer:
+            tx = factory(*args, **kwargs)
+            if threading.get_ident() == thread:
+                Masks.of(tx)._swap(own, stack, swapped)
+            return tx
+
+        for reference, position, is_factory in self.variables:
+            closure = getattr(reference(), "__closure__", None)
+            if closure is None or id(closure[position]) in swapped:
+                continue
+            cell = closure[position]
+            swapped.add(id(cell))
+            stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+            call = call_factory if is_factory else call_mask
+            cell.cell_contents = functools.partial(call, cell.cell_contents)
+
+    def _search(self, value: Any) -> Iterable[object]:
+        """Notes what `value` is, and returns the objects in it that may lead to a mask."""
         if isinstance(value, types.FunctionType):
-            return _with_cells(value, functools.partial(variable, value))
+            return self._search_function(value)
         if isinstance(value, types.MethodType):
-            holder = visit(value.__self__)
-            return value if holder is value.__self__ else types.MethodType(value.__func__, holder)
-        if type(value) is functools.partial:
-            parts = value.func, value.args, value.keywords
-            function, args, keywords = new = visit(parts)
-            return value if new is parts else functools.partial(function, *args, **keywords)
+            return value.__func__, value.__self__
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
         if isinstance(value, tuple | list | dict):
-            return _with_items(value, visit)
-        if _is_optimizer(value) and hasattr(value, "__dict__"):
-            attributes = {name: visit(x) for name, x in vars(value).items()}
-            if any(attributes[name] is not x for name, x in vars(value).items()):
-                value = copy.copy(value)
-                vars(value).update(attributes)
-        return value
+            if len(value) > _LONGEST_CONTAINER:
+                self.has_foreign_code = True
+                return ()
+            return value.values() if isinstance(value, dict) else value
+        if isinstance(value, type | types.ModuleType):
+            return ()
+        attributes = getattr(value, "__dict__", {})
+        if callable(value):
+            self.has_foreign_code = True
+            return attributes.values()  # A `jit` has the function that it wraps among them.
+        is_optimizer = all(n in attributes or hasattr(type(value), n) for n in ("init", "update"))
+        return attributes.values() if is_optimizer else ()
 
-    def variable(function: types.FunctionType, name: str, value: Leaf) -> Leaf:
-        # By these names `masked`, `partition` and `inject_hyperparams` hold their arguments.
-        if callable(value) and function.__globals__.get("__name__", "").startswith("optax."):
-            if name == "param_labels" or (name == "mask" and _is_mask_function(value)):
-                return own.shown_to(value)
-            if name == "inner_factory":
-                return lambda *args, **kwargs: showing(own, value(*args, **kwargs))
-        return visit(value)
-
-    return visit(part)
+    def _search_function(self, function: types.FunctionType) -> list[object]:
+        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        if package == "stable_state":
+            return [getattr(function, "stabilized", ())[:1]]
+        if package != "optax":
+            self.has_foreign_code = True
+        found: list[object] = [function.__defaults__, function.__kwdefaults__]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for position, (name, cell) in enumerate(cells):
+            try:
+                value = cell.cell_contents
+            except ValueError:  # The variable was never assigned.
+                continue
+            # `partition`, `masked` and `inject_hyperparams` hold their arguments under these names.
+            if package != "optax" or not callable(value):
+                found.append(value)
+            elif name == "param_labels" or (name == "mask" and _is_mask_function(value)):
+                self.variables.append(_Variable(weakref.ref(function), position, False))
+            elif name == "inner_factory":
+                self.variables.append(_Variable(weakref.ref(function), position, True))
+                found.append(value)
+            elif name not in _SCHEDULES:
+                found.append(value)
+        return found
 
 
 def _is_mask_function(mask: PyTree) -> bool:
-    """As optax has it: a callable module of booleans is a mask, not a function."""
+    """optax takes a callable module whose leaves are booleans for a mask, not for a function."""
     leaves = jax.tree.leaves(mask)
     return bool(leaves) and all(map(callable, leaves))
-
-
-def _is_optimizer(value: object) -> bool:
-    kind = type(value)
-    known = {*getattr(value, "__dict__", ()), *(n for n in ("init", "update") if hasattr(kind, n))}
-    return not isinstance(value, type | types.ModuleType) and {"init", "update"} <= known
-
-
-def _with_cells(function: types.FunctionType, change: Callable[[str, Leaf], Leaf]) -> Leaf:
-    old = function.__closure__ or ()
-    cells = list(old)
-    for position, name in enumerate(function.__code__.co_freevars):
-        try:
-            value = old[position].cell_contents
-        except ValueError:  # a variable that was never assigned
-            continue
-        if (new := change(name, value)) is not value:
-            cells[position] = types.CellType(new)
-    if all(a is b for a, b in zip(old, cells, strict=True)):
-        return function
-    rebuilt = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
-    )
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    vars(rebuilt).update(vars(function))
-    return rebuilt
-
-
-def _with_items(container: Leaf, change: Callable[[Leaf], Leaf]) -> Leaf:
-    old = list(container.values() if isinstance(container, dict) else container)
-    if len(old) > 10_000:  # data that a closure holds, not optimizers
-        return container
-    new = [change(item) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return container
-    if isinstance(container, dict):
-        return copy.copy(container) | dict(zip(container, new, strict=True))
-    return getattr(container, "_make", type(container))(new)

@@ -7,23 +7,25 @@ import optax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._cast.enforce import enforce, is_refused, vet, with_dtypes
+from .._cast.enforce import enforce, floats_like, is_refused, report, with_dtypes
 from .._cast.placement import in_memory_spaces, offloaded, on_device
-from .._cast.rounding import next_noise
+from .._cast.rounding import Noise, next_noise
 from .._codecs.scheduling import one_parameter_at_a_time
-from .._codecs.storage import AS_IT_IS, Plan, PrecisionState, is_stored_apart
+from .._codecs.storage import NO_NARROW_LEAVES, NarrowLeaves, is_unit, residuals_of, unwrap, wrap
 from .._codecs.weights import round_onto_weights, with_residuals
 from .._core.diff import Change, Comparison, compare
 from .._core.rules import join_varying, refusal_of
 from .._core.tracing import caller_can_vary, caller_is_settle
-from .._core.trees import counterparts
+from .._core.trees import by_path, counterparts
 from .._core.types import FLOAT32, DType, Kind, Leaf, LeafType, Optimizer, dtype_of, is_half
-from .._report.errors import DriftWarning, Suspect, drift_message, warn
+from .._report.errors import DriftWarning, Replay, drift_message, warn
 from .cautions import warn_of_flushed_updates
 from .frozen import Frozen, gradients_without_state
 from .inner import PROMOTED, Call, Result, promotions, run_update
+from .nesting import enclosure
 from .options import Options, check_available
-from .state_check import check_setting
+from .probes import known_about
+from .state_check import check_formats, check_wrapper
 
 _SUBJECT = "the optimizer's output"
 
@@ -37,112 +39,131 @@ def update_state(
     args: tuple[object, ...],
     extra: dict[str, PyTree],
 ) -> tuple[PyTree, optax.OptState]:
-    """Decode the state, update, enforce types, round onto the weights, encode the state."""
+    """Decodes the state, calls the inner optimizer, restores the types, and encodes the state."""
     check_available(options.state_dtype)
-    check_setting(tx, options, state, grads, params)
-    homes = offloaded(state)
-    stored, noise, residuals = _unwrap(on_device(state) if homes else state, options)
-    frozen = Frozen(grads, params, stored)
-    plan = Plan.of(stored) if options.wrapper or options.narrow_dtype is not None else AS_IT_IS
+    check_wrapper(tx, options, state, grads, params)
+    known, memory_spaces = known_about(tx), offloaded(state)
+    state = on_device(state) if memory_spaces else state
+    stored, noise, residuals = state, None, None
+    if options.wrapper is not None:
+        stored, noise, residuals = unwrap(state), state.noise, residuals_of(state)
+    check_formats(known, options, stored)
 
-    narrow, params, residuals = _in_turns(plan, stored, frozen, residuals)
-    inner, weights = plan.decode(narrow), with_residuals(params, residuals)
+    def wrapped(stored: PyTree, residuals: PyTree) -> optax.OptState:
+        return stored if noise is None else wrap(type(state), stored, next_noise(noise), residuals)
 
-    given = Call(tx, frozen.grads, inner, weights, args, extra, frozen)
-    call = given.promoted(options.compute_dtype)
-    result, used = _inner_update(call, options)
+    frozen = Frozen(grads, params, state if noise is None else state.inner)
+    narrow = NarrowLeaves.of(stored) if options.wrapper or options.narrows else NO_NARROW_LEAVES
+    scheduled, params, residuals = _scheduled(narrow, stored, frozen, residuals)
+    inner, weights = narrow.decode(scheduled), with_residuals(params, residuals)
 
-    if caller_is_settle() and is_refused(outgrown := compare(inner, result[1])):
-        return frozen.complete(result[0]), _wrap(
-            _grown(stored, outgrown), noise, residuals, options
-        )
-    _report_drift(result, call, used, options, bool(homes))
-    updates, inner = _enforce_types(result, given, used, plan, options)
+    # The results must have the types of the decoded call. The requested call is the one that the
+    # options ask for, and the accepted call is the one that the optimizer took, perhaps wider.
+    decoded_call = Call(tx, known, options, frozen.grads, inner, weights, args, extra, frozen)
+    requested_call = decoded_call.promoted(options.compute_dtype)
+    result, accepted_call = _inner_update(requested_call)
 
+    # `settle` calls `update` to learn which slots the optimizer adds to its state. Raising here,
+    # as a normal call does, would hide them, so they are returned for `settle` to fill in.
+    if caller_is_settle():
+        comparison = compare(inner, result[1])
+        if is_refused(comparison):
+            return frozen.complete(result[0]), wrapped(_grown(stored, comparison), residuals)
+
+    _report_drift(result, requested_call, accepted_call, is_offloaded=bool(memory_spaces))
+    updates, inner = _enforce_types(result, decoded_call, accepted_call, narrow)
     if options.protects_weights:
-        updates, residuals = round_onto_weights(updates, params, residuals, noise)
-
-    stored = plan.encode(inner, noise if options.rounding == "stochastic" else None)
-    return frozen.complete(updates), in_memory_spaces(
-        _wrap(stored, noise, residuals, options), homes
-    )
+        updates, residuals = _protected(updates, params, residuals, noise, options)
+    # Codes are never rounded to the nearest, because `Options` refuses that combination.
+    stored = narrow.encode(inner, noise if options.rounding == "stochastic" else None)
+    return frozen.complete(updates), in_memory_spaces(wrapped(stored, residuals), memory_spaces)
 
 
-def _unwrap(state: PyTree, options: Options) -> tuple[PyTree, PyTree, PyTree]:
-    """The stored leaves, the noise and the residuals."""
-    return (state, None, None) if options.wrapper is None else PrecisionState(*state)
-
-
-def _wrap(stored: PyTree, noise: PyTree, residuals: PyTree, options: Options) -> optax.OptState:
-    if options.wrapper is None:
-        return stored
-    fields = stored, next_noise(noise), residuals
-    return options.wrapper._make(fields[: len(options.wrapper._fields)])
-
-
-def _in_turns(plan: Plan, stored: PyTree, frozen: Frozen, residuals: PyTree) -> PyTree:
-    """The state, weights and residuals, with those that are read twice and overwritten in turns."""
+def _scheduled(
+    narrow: NarrowLeaves, stored: PyTree, frozen: Frozen, residuals: PyTree
+) -> tuple[PyTree, PyTree, PyTree]:
+    """Returns the state, weights and residuals, read one parameter at a time on the CPU."""
     if residuals is not None:
         stored, weights = one_parameter_at_a_time(stored, (frozen.params, residuals), frozen.grads)
         return stored, *weights
-    if plan.codecs:
+    if narrow.units:
         stored, _ = one_parameter_at_a_time(stored, None, frozen.grads)
     return stored, frozen.params, None
 
 
-def _inner_update(call: Call, options: Options) -> tuple[Result, Call]:
+def _inner_update(call: Call) -> tuple[Result, Call]:
     try:
-        return run_update(call, allow_promotion=options.on_drift != "raise")
+        return run_update(call)
     except (TypeError, ValueError) as error:
         if "smallest normal float16" in str(error):
-            error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) cures this.")
-        # Arithmetic on `None`, or trees that do not match, raise exactly these.
-        plain = type(error) in (TypeError, ValueError)
-        if plain and (cause := gradients_without_state(call.grads, call.state, call.params)):
-            raise cause from error
+            error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) fixes this.")
+        # Arithmetic on `None`, and trees that do not match, raise these classes and no subclass.
+        if type(error) in (TypeError, ValueError):
+            cause = gradients_without_state(call.grads, call.state, call.params)
+            if cause is not None:
+                raise cause from error
         raise
 
 
-def _report_drift(result: Result, call: Call, used: Call, options: Options, offload: bool) -> None:
-    """Judged against the promoted `call`: what undoes `state_dtype` or an offload is not drift."""
+def _protected(
+    updates: PyTree, params: PyTree, residuals: PyTree, noise: Noise, options: Options
+) -> tuple[PyTree, PyTree]:
+    """Rounds the updates onto the weights, which an outer `stabilize` may have promoted."""
+    outer = enclosure()
+    if outer.protects_weights:  # Rounding twice would only add noise.
+        return updates, residuals
+    if outer.model is None:
+        return round_onto_weights(updates, params, residuals, noise)
+    outer.protected_inside.update(dict.fromkeys(by_path(params), options.weights))
+    rounded, residuals = round_onto_weights(
+        updates, outer.in_model_dtypes(params), residuals, noise
+    )
+    return floats_like(rounded, updates), residuals
+
+
+def _report_drift(result: Result, requested: Call, accepted: Call, *, is_offloaded: bool) -> None:
+    """Warns or raises as `on_drift` asks. Undoing `state_dtype` or an offload is not drift."""
+    options = requested.options
     if options.on_drift == "cast":
         return
-    if used is not call:
-        drifts = promotions(call)
+    if accepted is not requested:
+        drifts = promotions(requested)
         warn(DriftWarning(drift_message(PROMOTED, drifts, None, ""), drifts))
         return
-    state = _compare_state(call.state, result[1])
-    if offload:
+    state = _compare_state(requested.state, result[1])
+    if is_offloaded:
         state = state.retarget(
             lambda c: dataclasses.replace(c.before, memory_space=c.after.memory_space)
         )
-    updates = _compare_updates(result[0], call.grads, call.params, options)
-    vet([state, updates], _SUBJECT, options.on_drift, _suspect(used))
+    updates = _compare_updates(result[0], requested.grads, requested.params, options)
+    report([state, updates], _SUBJECT, options.on_drift, _replay(accepted))
 
 
-def _enforce_types(result: Result, given: Call, used: Call, plan: Plan, options: Options) -> Result:
-    state = _compare_state(given.state, result[1])
+def _enforce_types(result: Result, decoded: Call, accepted: Call, narrow: NarrowLeaves) -> Result:
+    options, frozen = decoded.options, decoded.frozen
+    state = _compare_state(decoded.state, result[1])
     if state.changes and not options.check_values:
-        encoded = plan.encoded_positions(given.state)
+        to_encode = narrow.positions_in(decoded.state)
 
-        def target(change: Change) -> LeafType:  # a codec takes any float
-            if change.position in encoded and change.after.kind == Kind.FLOAT:
+        def target(change: Change) -> LeafType:
+            # Encoding takes any float, so a cast before it would only round twice.
+            if change.position in to_encode and change.after.kind == Kind.FLOAT:
                 return dataclasses.replace(change.before, dtype=change.after.dtype)
             return change.before
 
         state = state.retarget(target)
-    updates = _compare_updates(result[0], given.frozen.grads, given.frozen.params, options)
+    updates = _compare_updates(result[0], frozen.grads, frozen.params, options)
     cast_state, cast_updates = enforce(
-        [state, updates], _SUBJECT, suspect=_suspect(used), check_values=options.check_values
+        [state, updates], _SUBJECT, replay=_replay(accepted), check_values=options.check_values
     )
     if options.weights is None:
-        warn_of_flushed_updates(updates)
+        warn_of_flushed_updates(updates, accepted.protected_inside)
     return cast_updates, cast_state
 
 
 def _compare_state(before: PyTree, after: PyTree) -> Comparison:
     state = compare(before, after, "state")
-    if state.changes and caller_can_vary():  # a loop around us will start these varying
+    if state.changes and caller_can_vary():  # The loop around us will start these leaves varying.
         return state.retarget(lambda c: join_varying(c.before, c.after))
     return state
 
@@ -162,19 +183,22 @@ def _compare_updates(
     return with_dtypes(updates, choose, "updates")
 
 
-def _suspect(used: Call) -> Suspect:
+def _replay(call: Call) -> Replay:
     def step(state: PyTree, grads: PyTree, params: PyTree) -> PyTree:
-        return dataclasses.replace(used, state=state, grads=grads, params=params)()[1]
+        return dataclasses.replace(call, state=state, grads=grads, params=params)()[1]
 
-    return Suspect(step, (used.state, used.grads, used.params), ("state", "grads", "params"))
+    return Replay(step, (call.state, call.grads, call.params), ("state", "grads", "params"))
 
 
 def _grown(stored: PyTree, comparison: Comparison) -> PyTree:
-    """For `settle`, which reads only types: the old state, with what no cast can bring back."""
-    kept = dict(jax.tree.leaves_with_path(stored, is_leaf=is_stored_apart))
+    """Returns the old state, with the new slots and types that no cast could undo.
+
+    It is only for `settle`, which reads types and not values.
+    """
+    kept = dict(jax.tree.leaves_with_path(stored, is_leaf=is_unit))
     refused = {drift.keys for drift in comparison.drifts() if refusal_of(drift)}
 
     def pick(keys: KeyPath, leaf: Leaf) -> Leaf:
         return leaf if keys in refused else kept.get(keys, leaf)
 
-    return jax.tree.map_with_path(pick, comparison.tree, is_leaf=is_stored_apart)
+    return jax.tree.map_with_path(pick, comparison.tree, is_leaf=is_unit)

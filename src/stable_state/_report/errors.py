@@ -57,7 +57,7 @@ class LossyDriftWarning(DriftWarning, PrecisionWarning):
     """A reported repair that can also change a value. A filter on either category sees it."""
 
 
-class Suspect(NamedTuple):
+class Replay(NamedTuple):
     """A call to trace again if its result drifts from its first argument."""
 
     step: Callable[..., PyTree]
@@ -73,17 +73,17 @@ class Suspect(NamedTuple):
 
 
 def drift_error(
-    subject: str, drifts: Sequence[Drift], suspect: Suspect | None = None, hint: str = ""
+    subject: str, drifts: Sequence[Drift], replay: Replay | None = None, hint: str = ""
 ) -> DriftError:
     """Lists the drifts, those that no cast could repair first."""
     ordered = sorted(drifts, key=lambda drift: refusal_of(drift) is None)
-    return DriftError(drift_message(subject, ordered, suspect, hint), ordered)
+    return DriftError(drift_message(subject, ordered, replay, hint), ordered)
 
 
-def drift_message(subject: str, drifts: Sequence[Drift], suspect: Suspect | None, hint: str) -> str:
+def drift_message(subject: str, drifts: Sequence[Drift], replay: Replay | None, hint: str) -> str:
     records = [Record(drift) for drift in drifts[:MOST_LISTED]]
-    if suspect and any(_can_blame(record, suspect.names) for record in records):
-        records = with_causes(records, suspect.retrace(), suspect.names)
+    if replay and any(_can_blame(record, replay.names) for record in records):
+        records = with_causes(records, replay.retrace(), replay.names)
     return listing(changed_in(subject, len(drifts)) + hint, records, len(drifts))
 
 

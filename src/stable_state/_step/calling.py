@@ -2,19 +2,20 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jaxtyping import PyTree
 
-from .._compat import PyTreeDef, flax_nnx
+from .._compat import PyTreeDef, flax_nnx, jit_is_disabled
 from .._core.diff import compare, diff
 from .._core.tracing import Failure, try_trace
 from .._core.trees import one_level
 from .._core.types import is_python_scalar
 from .._report.advice import WATCH
-from .._report.errors import Suspect, drift_error
+from .._report.errors import Replay, drift_error
 
 Step = Callable[..., Any]
 
@@ -47,7 +48,7 @@ class StepCall:
                 raise drift_error("the carry", compare(carry, output, "carry").drifts(), hint=hint)
         return output, None
 
-    def on(self, carry: PyTree) -> Suspect:
+    def on(self, carry: PyTree) -> Replay:
         """The call as a function from flat arguments to the new carry, ready to be traced.
 
         Python scalars are traced, as `jit` would, unless the step needs their values.
@@ -60,7 +61,7 @@ class StepCall:
             return StepCall(self.step, values[: len(self.args)], kwargs, self.has_aux)(carry)[0]
 
         leaves, treedef = jax.tree.flatten(values)
-        traced = Suspect(advance, (carry, *values), names)
+        traced = Replay(advance, (carry, *values), names)
         if not any(map(is_python_scalar, leaves)):
             return traced
         if not isinstance(try_trace(advance, carry, *values), Failure):
@@ -71,7 +72,7 @@ class StepCall:
             shown = jax.tree.map(lambda x: x.value if type(x) is _Static else x, values)
             return advance(carry, *shown)
 
-        return Suspect(advance_with_statics, (carry, *hidden), names)
+        return Replay(advance_with_statics, (carry, *hidden), names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,3 +153,33 @@ def _is_reference(node: object) -> bool:
     nnx = flax_nnx()
     # Where Flax has `Pytree`, modules derive from that and no longer from `Object`.
     return nnx is not None and isinstance(node, getattr(nnx, "Pytree", nnx.Object) | nnx.Variable)
+
+
+Function = Callable[..., Any]
+GetFunction = Callable[[], Any]
+Wrapped = TypeVar("Wrapped")
+
+_wrappers: weakref.WeakKeyDictionary[Function, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def wrapper_of(
+    function: Function, wrap: Callable[..., Wrapped], *options: Hashable
+) -> tuple[Wrapped, Function]:
+    """Returns `wrap(get_function, *options)`, and the function that the caller must keep alive.
+
+    JAX caches traces by function, so a new wrapper on each call would compile each time. Each
+    function therefore keeps one wrapper, which refers to it weakly so that it can still be freed.
+    """
+    if jit_is_disabled():
+        return wrap(lambda: function, *options), function
+    try:
+        wrappers = _wrappers.setdefault(function, {})
+    except TypeError:  # The function is unhashable, or can have no weak reference.
+        return wrap(lambda: function, *options), function
+    wrapper, reference = wrappers.get((wrap, options), (None, lambda: None))
+    alive = reference()  # This may be another object that is equal to `function`.
+    if wrapper is None or alive is None:
+        alive, reference = function, weakref.ref(function)
+        wrapper = wrap(reference, *options)
+        wrappers[wrap, options] = wrapper, reference
+    return wrapper, alive

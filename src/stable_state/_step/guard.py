@@ -15,7 +15,7 @@ from .._core.types import Kind, is_half, is_python_scalar
 from .._report.errors import (
     DriftWarning,
     LossyDriftWarning,
-    Suspect,
+    Replay,
     changed_in,
     check_callable,
     check_choice,
@@ -34,8 +34,7 @@ from .._report.formatting import (
     listing,
 )
 from .._report.sites import site_of_return
-from .calling import Step, StepCall, snapshot, with_references_of
-from .memo import GetFunction
+from .calling import GetFunction, Step, StepCall, snapshot, with_references_of
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -86,7 +85,7 @@ def stabilize_step(
     return cast(AnyStep, stable_step)
 
 
-GetSuspect = Callable[[], Suspect]  # made only when needed, as that can take a trace
+GetReplay = Callable[[], Replay]  # made only when needed, as that can take a trace
 
 
 @dataclasses.dataclass
@@ -100,7 +99,7 @@ class CarryGuard:
     get_function: GetFunction
     _seen: set[Change] = dataclasses.field(default_factory=set)
 
-    def hold(self, comparison: Comparison, suspect: GetSuspect) -> PyTree:
+    def hold(self, comparison: Comparison, replay: GetReplay) -> PyTree:
         if comparison.mismatches:  # the promotion of a Python scalar is no part of that fault
             faults = [drift for drift in comparison.mismatches if not _is_promotion(drift)]
             comparison = dataclasses.replace(comparison, mismatches=faults)
@@ -110,14 +109,14 @@ class CarryGuard:
             [comparison],
             self.subject,
             on_drift="raise" if strict else "cast",
-            suspect=suspect() if fails else None,
+            replay=replay() if fails else None,
             check_values=self.check_values,
         )
-        self._report(comparison, suspect)
+        self._report(comparison, replay)
         return carry
 
     def hold_loosely(
-        self, comparison: Comparison, suspect: GetSuspect, free: Collection[int]
+        self, comparison: Comparison, replay: GetReplay, free: Collection[int]
     ) -> PyTree:
         """Like `hold`, but the leaves at the `free` positions may be promoted.
 
@@ -133,9 +132,9 @@ class CarryGuard:
         copies = promoting and all(c.after.weak_type for c in loosened.changes)
         if copies and not is_refused(loosened):
             return enforce([loosened], self.subject, check_values=self.check_values)[0]
-        return self.hold(loosened, suspect)
+        return self.hold(loosened, replay)
 
-    def _report(self, comparison: Comparison, get_suspect: GetSuspect) -> None:
+    def _report(self, comparison: Comparison, get_replay: GetReplay) -> None:
         def written(change: Change) -> np.ndarray | None:
             leaf = comparison.leaves[change.position]
             return np.asarray(leaf) if is_python_scalar(leaf) else None
@@ -153,8 +152,8 @@ class CarryGuard:
         if not changes:
             return
         self._seen.update(changes)
-        suspect = get_suspect()
-        traced, drifts = suspect.retrace(), comparison.drifts(changes)
+        replay = get_replay()
+        traced, drifts = replay.retrace(), comparison.drifts(changes)
         literals = traced.literals() if traced else {}
         lossy, spread = [], []
         for change, drift in zip(changes, drifts, strict=True):
@@ -163,7 +162,7 @@ class CarryGuard:
             spread += [drift] * _is_spread(change, literal)
 
         def blamed(drifts: Sequence[Drift]) -> list[Record]:
-            records = with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, suspect.names)
+            records = with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, replay.names)
             return list(map(self._with_a_line, records))
 
         if self.on_drift == "warn":
