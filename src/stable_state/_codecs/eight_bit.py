@@ -8,15 +8,15 @@ The codes number the points of a grid of float32 values. The grid is fine just b
 two that the exponent names, and coarse further away. An octave is a factor of two:
 
     zone          codes per octave    octaves, signed    octaves, never negative
-    upper tail           1                  20                    40
+    upper tail           1                  18                    36
     ------------------------------------------------------------------  2 ** exponent
-    top                  8                   4                    10
-    middle               4                  14                    25
-    lower tail           1                  16                    32
+    top                  8                   3                     8
+    middle               4                  17                    31
+    lower tail           1                  14                    28
 
 For example, take a signed array whose largest magnitude is 0.75. The exponent names 1.0, which
-has code 105. The eight codes below it, 97 to 104, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
-as -98 (-0.5625) with probability 0.4, and as -99 (-0.625) with probability 0.6.
+has code 107. The eight codes below it, 99 to 106, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
+as -100 (-0.5625) with probability 0.4, and as -101 (-0.625) with probability 0.6.
 
 Code 0 is zero, and the two largest codes are infinity and NaN. No other value is rounded to
 zero, since it may be a divisor. Signed arrays are int8, and the others are uint8.
@@ -94,8 +94,8 @@ class _Grid(NamedTuple):
         return jnp.where(starting, self.starting_exponent, exponent), stretch
 
 
-_SIGNED = _Grid(lower_tail=16, middle=14, top=4, upper_tail=20, starting_exponent=127 + 22)
-_UNSIGNED = _Grid(lower_tail=32, middle=25, top=10, upper_tail=40, starting_exponent=127 + 48)
+_SIGNED = _Grid(lower_tail=14, middle=17, top=3, upper_tail=18, starting_exponent=127 + 22)
+_UNSIGNED = _Grid(lower_tail=28, middle=31, top=8, upper_tail=36, starting_exponent=127 + 48)
 
 
 def is_byte_array(leaf: object) -> bool:
@@ -196,7 +196,9 @@ def _advance(
 
 @functools.partial(jax.jit, static_argnames="ensemble_axes")
 def _largest_finite_code(codes: Codes, ensemble_axes: int) -> Int32[Array, "*ensemble"]:
-    code = abs(unmarked(codes))
+    # Without the barrier, XLA's GPU backend fuses this reduction into the update, which can then no
+    # longer work in place.
+    code = abs(lax.optimization_barrier(unmarked(codes)))
     finite = jnp.where(code < _grid_of(codes).infinity_code, code, 0)
     return finite.max(tuple(range(ensemble_axes, codes.ndim)), initial=0).astype(jnp.int32)
 

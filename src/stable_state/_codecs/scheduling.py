@@ -10,18 +10,29 @@ cache. Each `cond` also depends on its parameter's gradient, or they would all r
 backward pass. No value changes, and no communication is added.
 
 `optimization_barrier` was tried in place of the `cond`s, but left the temporary memory at 4 bytes
-per parameter, against 0.25. Other platforms need none of this, and do not get it.
+per parameter, against 0.25.
+
+Other platforms need none of this. The reads are therefore one primitive, which is lowered to the
+`cond`s only when the program is compiled for a CPU. `lax.platform_dependent` could choose too, but
+it traces both versions everywhere, and leaves branches of its own in an exported program.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import export
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, PyTree
+
+from stable_state._compat import PyTreeDef
+from stable_state._core.types import BFLOAT16
 
 from .._compat import any_staged
 from .._core.trees import by_ending, by_path
@@ -61,19 +72,21 @@ def one_parameter_at_a_time(
         ([leaves[i] for i in positions], _if_addable(gradient_of.get(name), leaves[positions[-1]]))
         for name, positions in positions_of.items()
     ]
-    copies = jax.lax.platform_dependent(groups, cpu=_read_in_order, default=_read_in_any_order)
+    operands, structure = jax.tree.flatten(groups)
+    copies = _read_p.bind(*operands, structure=structure)
     for position, copy in zip(itertools.chain(*positions_of.values()), copies, strict=True):
         leaves[position] = copy
     return treedef.unflatten(leaves)
 
 
-def _read_in_any_order(groups: list[Group]) -> list[Array]:
+def _read_in_any_order(*operands: Array, structure: PyTreeDef) -> list[Array]:
+    groups = structure.unflatten(operands)
     return [decode_to_bfloat16(leaf) for leaves, _ in groups for leaf in leaves]
 
 
-def _read_in_order(groups: list[Group]) -> list[Array]:
+def _read_in_order(*operands: Array, structure: PyTreeDef) -> list[Array]:
     token, copies = jax.lax.optimization_barrier(jnp.ones((), jnp.float32)), []
-    for leaves, grad in groups:
+    for leaves, grad in structure.unflatten(operands):
         read, token = _read_after(token, leaves, grad)
         copies += read
     return copies
@@ -119,3 +132,42 @@ def _is_large_and_narrow(leaf: Stored) -> bool:
         return False
     size = math.prod(array.shape)
     return not export.is_symbolic_dim(size) and size >= _SMALLEST
+
+
+def _output_types(*operands: ShapedArray, structure: PyTreeDef) -> list[ShapedArray]:
+    return [
+        array_of(leaf).update(dtype=BFLOAT16) if is_encoded(leaf) else leaf
+        for leaves, _ in structure.unflatten(operands)
+        for leaf in leaves
+    ]
+
+
+def _differentiated(
+    primals: list[Array], tangents: list[Array], structure: PyTreeDef
+) -> tuple[list[Array], list[Array]]:
+    read = functools.partial(_read_in_any_order, structure=structure)
+    return jax.jvp(read, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batched(
+    operands: list[Array], axes: list[int | None], structure: PyTreeDef
+) -> tuple[list[Array], list[int | None]]:
+    """Reads a batch in any order. A leaf that is not batched stays so."""
+    copies, copy_axes, positions = [], [], structure.unflatten(range(len(operands)))
+    for leaf in (leaf for leaves, _ in positions for leaf in leaves):
+        stored, own_axes = (jax.tree.map(x.__getitem__, leaf) for x in (operands, axes))
+        is_batched = bool(jax.tree.leaves(own_axes))
+        read = jax.vmap(decode_to_bfloat16, (own_axes,)) if is_batched else decode_to_bfloat16
+        copies.append(read(stored))
+        copy_axes.append(0 if is_batched else None)
+    return copies, copy_axes
+
+
+_read_p = Primitive("read_one_parameter_at_a_time")
+_read_p.multiple_results = True
+_read_p.def_impl(_read_in_any_order)
+_read_p.def_abstract_eval(_output_types)
+ad.primitive_jvps[_read_p] = _differentiated
+batching.primitive_batchers[_read_p] = _batched
+mlir.register_lowering(_read_p, mlir.lower_fun(_read_in_any_order))
+mlir.register_lowering(_read_p, mlir.lower_fun(_read_in_order), platform="cpu")

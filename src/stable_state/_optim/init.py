@@ -104,7 +104,8 @@ class _Made:
             encode_new(leaf, selection.formats.get(place.keys, "wide"), place)
             for place, leaf in with_places(wide)
         ]
-        return jax.tree.structure(wide).unflatten(leaves)
+        stored = jax.tree.structure(wide).unflatten(leaves)
+        return shard_like_parameters(stored, self._inner.floats)
 
     def stored_state(self, selection: Selection) -> PyTree:
         """Builds narrow state in one compiled program, so that the float32 state never exists."""
