@@ -36,6 +36,7 @@ _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
 _Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
+current_trace = _newest("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
 _make_user_context = _newest("jax.make_user_context")
 
 # Types
@@ -167,6 +168,21 @@ class TracingFlag:
 
 def is_compile_event(event: str) -> bool:
     return event.endswith("backend_compile_duration")
+
+
+def compiles_other_programs(function_name: str) -> bool:
+    """Whether a compile under this frame of JAX is a side effect of calling a jitted function.
+
+    That happens during tracing, in a host callback, while inputs are moved to their devices, and
+    when `debug_nans` runs the function again one operation at a time.
+    """
+    others = "_wrapped_callback", "shard_args", "maybe_recursive_nan_check", "_nan_check_posthook"
+    return begins_a_trace(function_name) or function_name in others
+
+
+def recompiles_with_profiles() -> bool:
+    """Whether JAX will compile each program a second time, guided by a profile of its runs."""
+    return jax.config.jax_enable_pgle  # pyright: ignore[reportAttributeAccessIssue]
 
 
 # Jaxprs

@@ -1,8 +1,9 @@
 """Checking at run time that casts lost no value."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
 
 import equinox as eqx
 import jax
@@ -17,29 +18,53 @@ from .._core.rules import holds
 from .._core.types import DType, Kind, Leaf, aval_of, kind_of, type_of
 
 Flag = Bool[Array, ""] | np.bool_
+Checks = dict[str, Flag]  # Each error message, and whether it is to be raised.
 
-
-class Check(NamedTuple):
-    broken: Flag
-    message: str
+# The trace of the innermost branch of `cond` or `switch`, and the checks that were made in it.
+_deferred: contextvars.ContextVar[tuple[object, Checks] | None] = contextvars.ContextVar(
+    "deferred checks", default=None
+)
 
 
 def check_casts(before: PyTree, after: PyTree, root: str) -> PyTree:
-    """`after`, with a run-time error if a leaf of `before` did not survive its cast."""
+    """Returns `after`, but raises at run time if casting a leaf of `before` lost its value."""
     items, (leaves, treedef) = jax.tree.leaves_with_path(before), jax.tree.flatten(after)
-    checks = {}
+    checks, positions = {}, set()
     for position, ((keys, old), new) in enumerate(zip(items, leaves, strict=True)):
         if aval_of(old) is None or isinstance(old, jax.ShapeDtypeStruct):
             continue
-        old = old if isinstance(old, jax.Array) else np.asarray(old)  # NumPy may hold 64 bits
+        old = old if isinstance(old, jax.Array) else np.asarray(old)  # NumPy may hold 64 bits.
         dtype = type_of(new).dtype
-        if message := loss_message(root + keystr(keys), old.dtype, dtype):
-            checks[position] = Check(is_lost(old, dtype), message)
-    return treedef.unflatten(raise_if_broken(leaves, checks)) if checks else after
+        message = loss_message(root + keystr(keys), old.dtype, dtype)
+        if message:
+            add_check(checks, message, is_lost(old, dtype))
+            positions.add(position)
+    return treedef.unflatten(raise_if_broken(leaves, positions, checks)) if checks else after
+
+
+def add_check(checks: Checks, message: str, broken: Flag) -> None:
+    checks[message] = checks[message] | broken if message in checks else broken
+
+
+@contextlib.contextmanager
+def deferring_checks() -> Iterator[Checks]:
+    """Collects the checks made in a branch, so that the caller can raise after the `cond`.
+
+    Under `vmap` every branch runs on every element, so a check inside a branch would also raise
+    for elements that take another one. The collection is a context variable because the user's
+    code lies between the two. A check inside a further `jit` or loop cannot be collected, as its
+    flag would leak from that trace.
+    """
+    checks: Checks = {}
+    token = _deferred.set((_compat.current_trace(), checks))
+    try:
+        yield checks
+    finally:
+        _deferred.reset(token)
 
 
 def loss_message(path: str, source: DType, target: DType) -> str:
-    """What to say if this cast loses a value; empty if it can do no worse than round a float."""
+    """Describes how this cast can lose a value. It is empty if a float can only be rounded."""
     kinds = kind_of(source), kind_of(target)
     if Kind.OPAQUE in kinds or holds(target, source):
         return ""
@@ -56,7 +81,10 @@ def loss_message(path: str, source: DType, target: DType) -> str:
 
 
 def is_lost(x: Leaf, target: DType) -> Flag:
-    """Whether a cast would harm any element. XLA may drop a round trip, so none is made."""
+    """Whether casting `x` to `target` would overflow, or change an integer.
+
+    It compares with the dtype's limits, because XLA may remove a cast there and back.
+    """
     xp = jnp if isinstance(x, jax.Array) else np
     if type_of(x).memory_space != "device":
         x = _compat.to_memory_space(x, "device")
@@ -65,7 +93,8 @@ def is_lost(x: Leaf, target: DType) -> Flag:
         limits = jnp.iinfo(target) if kind_of(target) == Kind.INT else jnp.finfo(target)
         low, high = max(own.min, int(limits.min)), min(own.max, int(limits.max))
         lost = (x < xp.asarray(low, x.dtype)) | (x > xp.asarray(high, x.dtype))
-        if kind_of(target) >= Kind.FLOAT and (digits := jnp.finfo(target).nmant + 1) < own.bits:
+        digits = jnp.finfo(target).nmant + 1 if kind_of(target) >= Kind.FLOAT else own.bits
+        if digits < own.bits:  # The integer's bits must span no more than the float's digits.
             size = xp.maximum(xp.abs(x).astype(f"u{x.dtype.itemsize}"), 1)
             lowest_digit = size & (~size + 1)
             lost |= size >> digits >= lowest_digit
@@ -76,33 +105,36 @@ def is_lost(x: Leaf, target: DType) -> Flag:
         size = xp.maximum(abs(x.real), abs(x.imag))
     else:
         size = abs(x.astype(np.float32) if x.dtype.itemsize < 4 else x)
-    if np.isfinite(np.float32(np.nan).astype(target)):  # it has no way to show inf or NaN
+    if np.isfinite(np.float32(np.nan).astype(target)):  # This dtype has no inf or NaN.
         return xp.any(~(size < rounds_past_max))
     return xp.any(xp.isfinite(size) & (size >= rounds_past_max))
 
 
-def raise_if_broken(leaves: Sequence[Leaf], checks: Mapping[int, Check]) -> list[Leaf]:
-    """The leaves, with those at the checked positions made to wait for the verdict."""
-    staged = {}
-    for position, check in checks.items():
-        if isinstance(check.broken, Tracer):
-            staged[position] = check
-        elif check.broken:
-            raise eqx.EquinoxRuntimeError(check.message)
+def raise_if_broken(leaves: list[Leaf], positions: Collection[int], checks: Checks) -> list[Leaf]:
+    """Returns the leaves. Using one at the given positions raises if any check is broken."""
+    staged = {message: flag for message, flag in checks.items() if isinstance(flag, Tracer)}
+    for message, broken in checks.items():
+        if message not in staged and broken:
+            raise eqx.EquinoxRuntimeError(message)
     if not staged:
-        return list(leaves)
-    flags, messages = zip(*staged.values(), strict=True)
-    # The last one counts, as under `vmap` Equinox reads the largest index.
-    last = functools.reduce(jnp.maximum, (jnp.where(flag, i, -1) for i, flag in enumerate(flags)))
+        return leaves
+    trace, deferred = _deferred.get() or (None, {})
+    if trace is not None and trace == _compat.current_trace():
+        for message, broken in staged.items():
+            add_check(deferred, message, broken)
+        return leaves
+    # The last broken check is reported, because under `vmap` Equinox reads the largest index.
+    indices = (jnp.where(broken, i, -1) for i, broken in enumerate(staged.values()))
+    last = functools.reduce(jnp.maximum, indices)
     if axes := type_of(last).varying:
         last = jax.lax.pmax(last, tuple(sorted(axes, key=str)))
-    # A scalar goes through the callback: an array would be gathered onto one device.
-    failed = eqx.branched_error_if(jnp.zeros((), bool), last >= 0, last, messages)
-    return [_after(failed, x) if i in staged else x for i, x in enumerate(leaves)]
+    # Only a scalar goes through the callback, since an array would be gathered onto one device.
+    failed = eqx.branched_error_if(jnp.zeros((), bool), last >= 0, last, list(staged))
+    return [_after(failed, x) if i in positions else x for i, x in enumerate(leaves)]
 
 
 def _after(failed: Bool[Array, ""], x: Array) -> Array:
-    """`x`, computed from `failed`, so that the check cannot be dropped as dead code."""
+    """Returns `x` in a form that depends on `failed`, so that XLA cannot remove the check."""
     own = type_of(x)
     if own.memory_space != "device":
         checked = _after(failed, _compat.to_memory_space(x, "device"))

@@ -21,7 +21,14 @@ from .._core.types import (
     kind_of,
     type_of,
 )
-from .._report.errors import DriftWarning, Replay, drift_error, drift_message, warn
+from .._report.errors import (
+    DriftOverflowError,
+    DriftWarning,
+    Replay,
+    drift_error,
+    drift_message,
+    warn,
+)
 from .checks import check_casts
 from .leaves import astype, convert
 
@@ -43,11 +50,25 @@ def enforce(
         tree = comparison.tree
         if changes := repairs(comparison):
             leaves = list(comparison.leaves)
-            for position, before, after in changes:
-                leaves[position] = convert(leaves[position], after, before)
+            for change in changes:
+                leaves[change.position] = _cast_back(comparison, change)
             tree = comparison.treedef.unflatten(leaves)
         trees.append(check_casts(comparison.tree, tree, comparison.root) if check_values else tree)
     return trees
+
+
+def _cast_back(comparison: Comparison, change: Change) -> Leaf:
+    """Returns the changed leaf in its old type."""
+    leaf = comparison.leaves[change.position]
+    try:
+        return convert(leaf, change.after, change.before)
+    except OverflowError:
+        (drift,) = comparison.drifts([change])
+        raise DriftOverflowError(
+            f"{drift.path or '<root>'} is {leaf}, which does not fit in {change.before.dtype}. Use "
+            "a value in the range of that dtype, or give the leaf a wider or a signed dtype.",
+            [drift],
+        ) from None
 
 
 def report(

@@ -3,7 +3,7 @@
 Most of this is not part of an array's type, but `jit` still compiles again when it changes.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,14 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.experimental.shard_alike import shard_alike
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import (
+    AbstractMesh,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    Sharding,
+    SingleDeviceSharding,
+)
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
@@ -174,15 +181,12 @@ def place_like(x: Leaf, like: Leaf) -> Leaf:
     if not isinstance(like, jax.Array | jax.ShapeDtypeStruct) or like.dtype == jax.dtypes.float0:
         return x
     sharding = like.sharding
-    has_devices = sharding is not None and not isinstance(
-        getattr(sharding, "mesh", None), AbstractMesh
-    )
-    committed = has_devices and getattr(like, "committed", True)
+    committed = _has_devices(sharding) and getattr(like, "committed", True)
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(sharding=sharding) if committed else x
     if not is_concrete(x):
         x = jax.device_put(x, sharding) if committed else jnp.asarray(x)
-    if sharding is None or not has_devices:
+    if not _has_devices(sharding):
         return x
     if x.committed != committed or not _equivalent(x.sharding, sharding, x.ndim):
         can_uncommit = not committed and not type_of(x).weak_type and x.is_fully_addressable
@@ -203,9 +207,17 @@ def placements(tree: PyTree) -> dict[KeyPath, Placement]:
     }
 
 
-def placement(x: Array) -> Placement:
+def placement(x: Array | jax.ShapeDtypeStruct) -> Placement:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        if _has_devices(x.sharding):
+            return Placement(x.sharding, True, x.ndim, None)
+        return Placement(SingleDeviceSharding(jax.local_devices()[0]), False, x.ndim, None)
     order = None if x.ndim < 2 or x.is_deleted() else _compat.axis_order(x)
     return Placement(x.sharding, x.committed, x.ndim, order)
+
+
+def _has_devices(sharding: Sharding | None) -> TypeGuard[Sharding]:
+    return sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
 
 
 def moved(

@@ -149,7 +149,7 @@ def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
 
 
 def _mix(x: UInt32[Array, "..."], salt: ArrayLike = _GOLDEN) -> UInt32[Array, "..."]:
-    """This is MurmurHash3's finalizer. The salt keeps two streams from being shifts of each other."""
+    """This is MurmurHash3's finalizer. The salt keeps streams from being shifts of each other."""
     x = (x ^ (x >> 16)) * _u32(0x85EBCA6B)
     x = (x ^ (x >> 13) ^ salt) * _u32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
-from jax.tree_util import KeyPath
+from jax.tree_util import GetAttrKey, KeyPath
 from jaxtyping import PyTree
 
 from .._core.trees import containers, key_name
@@ -26,17 +26,13 @@ _ANY_FORMAT = {
     "DAdaptAdamWState": "exp_avg exp_avg_sq grad_sum",
     "EmaState": "ema",
     "FactoredState": "v",
-    "MomoAdamState": "exp_avg exp_avg_sq",
-    "MomoState": "exp_avg",
-    "MuonState": "mu",
+    "MomoAdamState": "exp_avg_sq",
     "PerElementMeanAndVarianceEMAState": "mean_grads_ema variance_grads_ema",
     "ProdigyState": "exp_avg exp_avg_sq grad_sum",
-    "ScaleByAdaDeltaState": "e_g e_x",
     "ScaleByAdamState": "mu nu",
     "ScaleByAdanState": "m v n g",
     "ScaleByAdemamixState": "m1 nu",
     "ScaleByAmsgradState": "mu nu_max",
-    "ScaleByBeliefState": "mu nu",
     "ScaleByDistanceOverGradientsState": "grad_sum_of_squares",
     "ScaleByLionState": "mu",
     "ScaleByNovogradState": "mu",
@@ -50,6 +46,9 @@ _ANY_FORMAT = {
     "TraceState": "trace",
 }
 _BFLOAT16_AT_LEAST = {
+    "MuonState": "mu",  # Orthogonalizing it magnifies the noise in its weakest directions.
+    "ScaleByAdaDeltaState": "e_g e_x",  # The step is their ratio, and feeds back into them.
+    "ScaleByBeliefState": "mu nu",  # `nu` measures the noise in `mu` as if it were the gradient's.
     "ScaleByAdemamixState": "m2",
     "ScaleByLBFGSState": "diff_params_memory diff_updates_memory",
     "ScaleByRpropState": "step_sizes prev_updates",
@@ -119,7 +118,8 @@ class Place(NamedTuple):
 
     @property
     def narrowest(self) -> Format:
-        return widest("8bit", *(NARROWEST.get(field, "wide") for field in self.optax_fields))
+        limits: list[Format] = [NARROWEST.get(field, "wide") for field in self.optax_fields]
+        return widest("8bit", *limits)
 
     @property
     def can_be_negative(self) -> bool:
@@ -154,3 +154,10 @@ def measures_distance(state: PyTree) -> bool:
 def is_optax_state(container: type) -> bool:
     named = container.__name__.endswith("State") or container.__name__ == "ApplyEvery"
     return named and container.__module__.startswith("optax.")
+
+
+def field_name(keys: KeyPath) -> object:
+    """Returns the name by which `store` can refer to the field that holds a leaf, or `None`."""
+    names = [name for name in map(key_name, keys) if name is not None]
+    fields = [key.name for key in keys if isinstance(key, GetAttrKey) and key.name not in NESTING]
+    return next(iter(fields or names), None)

@@ -72,7 +72,7 @@ class Preferences(NamedTuple):
         names = set(map(key_name, keys))
         formats: list[Format] = []
         if not callable(self.store):
-            formats += [format for name, format in self.store if name in names]
+            formats.extend(entry[1] for entry in self.store if entry[0] in names)
         elif (dtype := self.store(keys, leaf)) is not None:
             formats.append(parse_format(dtype, f"store's result for state{keystr(keys)}"))
         wide = self.keep_wide

@@ -5,6 +5,7 @@ Saved checkpoints depend on the names and the order of these classes' fields.
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -182,7 +183,7 @@ def _join_exponents(units: list[Stored], noise: Noise) -> PyTree:
     return tuple(next(headers) if isinstance(unit, Coded) else None for unit in byte_arrays)
 
 
-def _split_exponents(exponents: PyTree) -> list[Header | None]:
+def _split_exponents(exponents: PyTree) -> Sequence[Header | None]:
     """Returns the header of each one-byte array, or `None` if that array does not hold codes."""
     entries = jax.tree.leaves(exponents, is_leaf=is_none)  # NNX may hold them in variables.
     if any(map(is_none, entries)):

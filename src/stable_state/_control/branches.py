@@ -1,9 +1,14 @@
-"""Drop-in `cond` and `switch`.
+"""Drop-in replacements for `lax.cond` and `lax.switch`.
 
-`lax` is asked first, so branches that agree cost nothing. If it refuses, each branch is
-surveyed for its types, and `lax` is asked again with branches that convert their outputs.
+`lax` is called first, so branches that agree give the same program. If it refuses them, we read
+each branch's output types, and call it again with branches that convert their outputs.
+
+The user's function is still traced only once, because all three passes call it through one `jit`,
+which is inlined. Otherwise an if-elif chain would be traced 3**depth times.
 """
 
+import functools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
@@ -11,16 +16,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Int, PyTree
 
-from .._cast.checks import Check, is_lost, raise_if_broken
+from .._cast.checks import Checks, add_check, deferring_checks, is_lost, raise_if_broken
 from .._cast.leaves import widen
-from .._compat import jit_is_disabled, make_varying
+from .._compat import inlined_jit, jit_is_disabled, make_varying
 from .._core.tracing import Failure, attempt
-from .._core.types import Leaf, LeafType, as_operand, type_of
-from .._report.errors import DriftError, check_callable, check_choice
+from .._core.types import Kind, Leaf, as_operand, kind_of, type_of
+from .._report.errors import check_callable, check_choice
 from .._step.calling import Function, GetFunction, wrapper_of
 from .._step.packing import pack, setting_positions, unpack
 from .._step.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
-from .outputs import Agreement, Outputs, agree, survey
+from .outputs import Conversion, Outputs, agree, survey
 
 Result = TypeVar("Result")
 BranchOnDrift = Literal["widen", "raise"]
@@ -35,14 +40,32 @@ def cond(
     on_drift: BranchOnDrift = "widen",
     operand: PyTree = ...,
 ) -> Result:
-    """`jax.lax.cond`, for branches whose outputs need not have quite the same types.
+    """Like `jax.lax.cond`, but the branches' outputs need not have exactly the same types.
 
-    Each leaf takes the least type that holds both branches' values, a literal is broadcast,
-    and equal non-array leaves ride along. Anything else raises `DriftError`, and so does any
-    difference with `on_drift="raise"`. `operand` is `lax`'s older spelling of one operand.
+    Each leaf gets the narrowest type that holds the values of both branches. A constant such as `0`
+    is broadcast to the other branch's shape. Leaves that are not arrays are allowed if both
+    branches return the same one.
 
-    >>> ss.cond(True, lambda total: 0, lambda total: total + 1, jnp.ones(2))
-    Array([0., 0.], dtype=float32)
+    Args:
+        pred: A boolean scalar that chooses the branch.
+        true_fun: The function to call on `operands` if `pred` is true.
+        false_fun: The function to call otherwise.
+        *operands: The arguments of either function.
+        on_drift: `"widen"` joins the output types. `"raise"` refuses any difference between them.
+        operand: A single operand, as older versions of `lax.cond` took it.
+
+    Returns:
+        The output of the chosen branch, in the joined types.
+
+    Raises:
+        DriftError: If the outputs differ in structure, or in a way that cannot be joined.
+        equinox.EquinoxRuntimeError: At run time, if no dtype can hold every value of both branches
+        (as
+            with int32 and float32), and the chosen value does not fit.
+
+    Examples:
+        >>> ss.cond(True, lambda total: 0, lambda total: total + 1, jnp.ones(2))
+        Array([0., 0.], dtype=float32)
     """
     return _branch(
         lambda functions, operands: jax.lax.cond(pred, *functions, *operands),
@@ -60,10 +83,24 @@ def switch(
     on_drift: BranchOnDrift = "widen",
     operand: PyTree = ...,
 ) -> Result:
-    """`jax.lax.switch`, with the branches' outputs joined as in `cond`.
+    """Like `jax.lax.switch`, but the branches' output types are joined, as in `cond`.
 
-    >>> ss.switch(1, [lambda: jnp.float32(0.5), lambda: jnp.int8(2)])
-    Array(2., dtype=float32)
+    Args:
+        index: An integer scalar that chooses the branch. It is clipped to the valid range.
+        branches: The functions to choose from.
+        *operands: The arguments of the chosen function.
+        on_drift: `"widen"` joins the output types. `"raise"` refuses any difference between them.
+        operand: A single operand, as older versions of `lax.switch` took it.
+
+    Returns:
+        The output of the chosen branch, in the joined types.
+
+    Raises:
+        DriftError: If the outputs differ in structure, or in a way that cannot be joined.
+
+    Examples:
+        >>> ss.switch(1, [lambda: jnp.float32(0.5), lambda: jnp.int8(2)])
+        Array(2., dtype=float32)
     """
     return _branch(
         lambda functions, operands: jax.lax.switch(index, functions, *operands),
@@ -95,75 +132,87 @@ def _branch(
     packed = [pack(operand, settings=setting_positions(operand)) for operand in operands]
     for number, operand in enumerate(packed):
         refuse_untyped_arrays(operand, f"operands[{number}]")
-    wrapped = [wrapper_of(f, _plain) for f in branches.values()]
-    plain = [wrapper for wrapper, _ in wrapped]
+    wrapped = {label: wrapper_of(f, _Branch) for label, f in branches.items()}
+    ours = {label: branch for label, (branch, _) in wrapped.items()}
+
+    def as_they_are() -> PyTree:
+        output, checks = choose([branch.traced_once for branch in ours.values()], packed)
+        return _checked(unpack(output), checks)
 
     def surveys() -> dict[str, Outputs]:
-        wrappers = {label: wrapper_of(f, _surveyed) for label, f in branches.items()}
         with jax.disable_jit(False):
-            return {label: jax.eval_shape(w, *packed) for label, (w, _) in wrappers.items()}
+            return {label: jax.eval_shape(b.surveyed, *packed) for label, b in ours.items()}
 
-    if jit_is_disabled():  # `lax` runs one branch and compares nothing
+    if jit_is_disabled():  # `lax` would run one branch, and compare nothing.
         outputs = attempt(surveys)
-        if isinstance(outputs, Failure) or not outputs:  # it may need values, and may have them
-            return unpack(choose(plain, packed))
+        if isinstance(outputs, Failure) or not outputs:  # The branches may need concrete values.
+            return as_they_are()
     else:
         try:
-            return unpack(choose(plain, packed))
-        except (DriftError, jax.errors.JAXTypeError):
-            raise
+            return as_they_are()
         except TypeError as error:
+            if isinstance(error, jax.errors.JAXTypeError) or _was_raised_in_a_branch(error):
+                raise
             refusal = error
         outputs = surveys()
         if len({output.signature for output in outputs.values()}) < 2:
             raise refusal
 
     agreement = agree(name, outputs, strict=on_drift == "raise")
-    converting = [
-        wrapper_of(f, _converting, tuple(agreement.targets.items()), agreement.checked(label))
-        for label, f in branches.items()
-    ]
-    return _assembled(agreement, *choose([wrapper for wrapper, _ in converting], packed))
+    converting = [branch.converting(agreement.conversion(label)) for label, branch in ours.items()]
+    arrays, checks = choose(converting, packed)
+    leaves = agreement.statics | arrays
+    return _checked(agreement.treedef.unflatten([leaves[i] for i in sorted(leaves)]), checks)
 
 
-def _assembled(agreement: Agreement, arrays: dict[int, Leaf], flags: dict[int, Leaf]) -> PyTree:
-    """Flags are read out here, as under `vmap` every branch runs on every element."""
-    known = agreement.statics | arrays
-    checks = {i: Check(flag, agreement.risks[i]) for i, flag in flags.items()}
-    return agreement.treedef.unflatten(raise_if_broken([known[i] for i in sorted(known)], checks))
+class _Branch:
+    """The forms of one branch that JAX traces. They are kept, so that JAX can reuse its traces."""
+
+    def __init__(self, get_function: GetFunction) -> None:
+        self.traced_once = once = inlined_jit(lambda *operands: _call(get_function, operands))
+        self.surveyed = lambda *operands: survey(lambda: once(*operands), get_function())
+        self.converting = functools.cache(
+            lambda conversion: lambda *operands: _converted(conversion, *once(*operands))
+        )
 
 
-def _call(get: GetFunction, operands: Sequence[PyTree]) -> PyTree:
+def _call(get_function: GetFunction, operands: Sequence[PyTree]) -> tuple[PyTree, Checks]:
+    """Returns the packed output of the user's branch, and the value checks that were made in it."""
     given = Untouched(**{f"operands[{number}]": x for number, x in enumerate(operands)})
-    output = get()(*map(unpack, operands))
+    with deferring_checks() as checks:
+        output = get_function()(*map(unpack, operands))
     given.check()
     packed = pack(output, settings=setting_positions(output))
     refuse_escaping_tracers(packed, "output", given)
-    return packed
+    return packed, checks
 
 
-def _plain(get: GetFunction) -> Function:
-    return lambda *operands: _call(get, operands)
+def _was_raised_in_a_branch(error: Exception) -> bool:
+    return any(f.f_code is _call.__code__ for f, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _surveyed(get: GetFunction) -> Function:
-    return lambda *operands: survey(lambda: unpack(_call(get, operands)), get())
+def _converted(
+    conversion: Conversion, packed: PyTree, checks: Checks
+) -> tuple[dict[int, Leaf], Checks]:
+    """Returns a branch's arrays in the agreed types, and a flag for the checks of all branches."""
+    leaves, targets = jax.tree.leaves(unpack(packed)), dict(conversion.targets)
+    for position, message in conversion.risks:
+        value = jnp.asarray(as_operand(leaves[position]))
+        add_check(checks, message, is_lost(value, targets[position].dtype))
+    for message, varying in conversion.messages:
+        flag = jnp.asarray(checks.get(message, False))
+        missing = varying - type_of(flag).varying
+        checks[message] = make_varying(flag, missing) if missing else flag
+    return {i: jnp.asarray(widen(leaves[i], target)) for i, target in targets.items()}, checks
 
 
-def _converting(
-    get: GetFunction,
-    targets: tuple[tuple[int, LeafType], ...],
-    checked: tuple[tuple[int, bool], ...],
-) -> Function:
-    def branch(*operands: PyTree) -> tuple[dict[int, Leaf], dict[int, Leaf]]:
-        leaves, types = jax.tree.leaves(unpack(_call(get, operands))), dict(targets)
-        flags = {}
-        for i, at_risk in checked:
-            flag = jnp.asarray(
-                at_risk and is_lost(jnp.asarray(as_operand(leaves[i])), types[i].dtype)
-            )
-            missing = types[i].varying - type_of(flag).varying
-            flags[i] = make_varying(flag, missing) if missing else flag
-        return {i: jnp.asarray(widen(leaves[i], target)) for i, target in targets}, flags
-
-    return branch
+def _checked(output: PyTree, checks: Checks) -> PyTree:
+    if not checks:
+        return output
+    leaves, treedef = jax.tree.flatten(output)
+    positions = {
+        i
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.Array) and kind_of(leaf.dtype) != Kind.OPAQUE
+    }
+    return treedef.unflatten(raise_if_broken(leaves, positions, checks))

@@ -1,15 +1,16 @@
-"""What each branch returns, and the one type that takes them all."""
+"""Reading what each branch of a `cond` returns, and finding the types that hold them all."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
 import jax
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._cast.checks import loss_message
-from .._compat import PyTreeDef
+from .._cast.checks import Checks, loss_message
+from .._compat import Axes, PyTreeDef
 from .._core.diff import Drift, compare, differ, same_static
 from .._core.rules import (
     Value,
@@ -26,88 +27,126 @@ from .._report.causes import output_sites
 from .._report.errors import DriftError
 from .._report.formatting import MOST_LISTED, count, site_lines
 from .._report.sites import Site, site_of_return
-from .._step.packing import setting_positions
+from .._step.packing import setting_positions, unpack
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outputs:
-    """One branch's result. It is a static node, so JAX caches the trace that finds it."""
+    """What one branch returns. It is a static pytree node, so that `eval_shape` can cache it.
+
+    Attributes:
+        leaves: Each leaf by path, with a `ShapeDtypeStruct` in place of an array or scalar.
+        values: The type of each array or scalar, and its value if that is a constant.
+        settings: The Python numbers in Equinox layers, which stay Python numbers if they can.
+        checks: The message of each value check in the branch, and the axes its flag varies over.
+        sites: The line that made each array.
+        returned_at: The function's `return` line, for leaves that no line made.
+    """
 
     treedef: PyTreeDef
-    leaves: dict[KeyPath, Leaf]  # with a `ShapeDtypeStruct` for each array or scalar
+    leaves: dict[KeyPath, Leaf]
     values: dict[KeyPath, Value]
     settings: dict[KeyPath, complex]
+    checks: dict[str, Axes]
     sites: dict[KeyPath, Site | None]
     returned_at: Site | None
 
     @property
     def signature(self) -> Hashable:
-        """Equal between branches only if `lax` has nothing against them."""
+        """A value that is equal for two branches only if `lax` accepts them together."""
         leaves = (self.values[k].type if k in self.values else id(self) for k in self.leaves)
-        return self.treedef, tuple(leaves), tuple(self.settings.items())
+        return self.treedef, tuple(leaves), *self.settings.items(), *self.checks.items()
+
+
+class Conversion(NamedTuple):
+    """The part of an `Agreement` that one branch needs, in a hashable form."""
+
+    targets: tuple[tuple[int, LeafType], ...]
+    risks: tuple[tuple[int, str], ...]
+    messages: tuple[tuple[str, Axes], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """By position: the types to convert to, the leaves that ride along, and risky casts."""
+    """How the outputs of all branches are given the same types.
+
+    Attributes:
+        targets: The type of each array, by position.
+        statics: The leaves that are not arrays, by position.
+        risks: For each branch, the positions at which the cast may lose a value, with the message.
+        messages: The checks of all branches, and the axes that each one's flag varies over.
+    """
 
     treedef: PyTreeDef
-    targets: dict[int, LeafType]
-    statics: dict[int, Leaf]
-    risks: dict[int, str]  # what to say if a value is lost, where no dtype holds them all
-    at_risk: set[tuple[str, int]]  # in which branches
+    targets: dict[int, LeafType] = dataclasses.field(default_factory=dict)
+    statics: dict[int, Leaf] = dataclasses.field(default_factory=dict)
+    risks: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)
+    messages: dict[str, Axes] = dataclasses.field(default_factory=dict)
 
-    def checked(self, label: str) -> tuple[tuple[int, bool], ...]:
-        return tuple((position, (label, position) in self.at_risk) for position in self.risks)
+    def expect(self, message: str, varying: Axes) -> None:
+        self.messages[message] = varying | self.messages.get(message, frozenset())
+
+    def conversion(self, label: str) -> Conversion:
+        parts = self.targets, self.risks.get(label, {}), self.messages
+        return Conversion._make(tuple(part.items()) for part in parts)
 
 
-def survey(run: Callable[[], PyTree], function: Callable[..., object]) -> Outputs:
-    settings = {}
+def survey(run: Callable[[], tuple[PyTree, Checks]], function: Callable[..., object]) -> Outputs:
+    """Traces `run`, which returns the packed output of the user's `function` and its checks."""
+    settings, checks = {}, {}
 
-    def noting_settings() -> PyTree:
-        output = run()
+    def unpacked_output() -> PyTree:
+        packed, flags = run()
+        output = unpack(packed)
         items = jax.tree.leaves_with_path(output)
         settings.update(items[position] for position in sorted(setting_positions(output)))
+        checks.update({message: type_of(flag).varying for message, flag in flags.items()})
         return output
 
-    traced = trace(noting_settings)
+    traced = trace(unpacked_output)
     literals = traced.literals()
     values = {k: Value(type_of(traced.leaves[k]), literals.get(k)) for k in traced.output_paths}
-    sites = output_sites(traced)
-    return Outputs(traced.treedef, traced.leaves, values, settings, sites, site_of_return(function))
+    sites, returned_at = output_sites(traced), site_of_return(function)
+    return Outputs(traced.treedef, traced.leaves, values, settings, checks, sites, returned_at)
 
 
 def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreement:
-    """Raises `DriftError` if the branches cannot be joined or, if `strict`, differ at all."""
+    """Joins the branches' types. With `strict`, any difference between them raises `DriftError`."""
     first, *others = outputs = list(branches.values())
     if any(other.treedef != first.treedef for other in others):
         raise _error(name, branches, lambda drift: drift.is_structural, strict)
-    agreement, failed = Agreement(first.treedef, {}, {}, {}, set()), set()
+    agreement, failed = Agreement(first.treedef), set()
     for position, (keys, leaf) in enumerate(first.leaves.items()):
-        if keys in first.settings and all(
-            keys in o.settings and o.settings[keys] == first.settings[keys] for o in others
-        ):
-            agreement.statics[position] = first.settings[keys]
-        elif not all(keys in output.values for output in outputs):
+        setting = first.settings.get(keys)
+        if setting is not None and all(other.settings.get(keys) == setting for other in others):
+            agreement.statics[position] = setting
+            continue
+        if not all(keys in output.values for output in outputs):
             agreement.statics[position] = leaf
             if aval_of(leaf) or not all(same_static(leaf, o.leaves[keys]) for o in others):
                 failed.add(keys)
-        elif (target := _join([output.values[keys] for output in outputs], strict)) is None:
+            continue
+        target = _join([output.values[keys] for output in outputs], strict)
+        if target is None:
             failed.add(keys)
-        else:
-            agreement.targets[position] = target
-            for label, output in branches.items():
-                if message := _risk("output" + keystr(keys), output.values[keys], target):
-                    agreement.risks[position] = message
-                    agreement.at_risk.add((label, position))
+            continue
+        agreement.targets[position] = target
+        for label, output in branches.items():
+            message = _risk("output" + keystr(keys), output.values[keys], target)
+            if message:
+                agreement.risks.setdefault(label, {})[position] = message
+                agreement.expect(message, target.varying)
     if failed:
         raise _error(name, branches, lambda drift: drift.keys in failed, strict)
+    for output in outputs:
+        for message, varying in output.checks.items():
+            agreement.expect(message, varying)
     return agreement
 
 
 def _join(values: list[Value], strict: bool) -> LeafType | None:
-    # Computed values set the shape and the sharding. Among them, the first of highest rank.
+    # The shape and sharding come from a computed value if possible, and the highest rank wins.
     ordered = sorted(values, key=lambda v: (v.literal is not None, -len(v.type.shape)))
     shapes = [value.type.shape for value in ordered]
     shape = next((s for s in shapes if all(_reaches(value, s) for value in values)), None)
@@ -122,12 +161,16 @@ def _join(values: list[Value], strict: bool) -> LeafType | None:
 
 
 def _reaches(value: Value, shape: tuple[int, ...]) -> bool:
-    """Broadcasting a computed value would hide a stray reduction."""
+    """Whether the value may be given this shape.
+
+    Only a constant is broadcast. Broadcasting a computed value could hide a stray reduction.
+    """
     own = value.type.shape
     return reshapes(own, shape) or (value.literal is not None and broadcasts(own, shape))
 
 
 def _risk(path: str, value: Value, target: LeafType) -> str:
+    """Returns the message for a cast that has to be checked at run time, or an empty string."""
     if value.literal is not None and holds_literal(target.dtype, value.literal):
         return ""
     return loss_message(path, value.type.dtype, target.dtype)

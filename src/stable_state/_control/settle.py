@@ -1,4 +1,4 @@
-"""The initial carry that a step returns unchanged in type."""
+"""`settle`, which finds an initial carry whose type a step does not change."""
 
 import collections
 import dataclasses
@@ -32,20 +32,32 @@ from .._step.calling import Step, StepCall
 
 Carry = TypeVar("Carry")
 
-# More changes than this to one leaf, or to one slot's depth, is growth without end.
+# A leaf that has to change more often than this is taken to grow without end.
 _MOST_WIDENINGS = 12
 
 
 def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Carry:
-    """Widens `carry` as little as it can, until `step` needs no cast and no value is lost.
+    """Widens `carry` as little as possible, until `step` returns it in the same types.
 
-    Dtypes, weak types, shapes and varying axes are widened, and the `None` slots and dict
-    keys that the step fills become zeros. The step is only traced. Nothing is narrowed, so a
-    leaf that the step narrows, or that grows without end, raises `DriftError`.
+    Dtypes, weak types, shapes and varying axes are widened. A `None` or a missing dict key that the
+    step fills becomes zeros. The step is only traced, so nothing is computed.
 
-    >>> step = lambda c: {"n": c["n"] + jnp.float32(0.5), "last": c["n"]}
-    >>> ss.settle(step, {"n": jnp.int32(1), "last": None})
-    {'last': Array(0., dtype=float32), 'n': Array(1., dtype=float32)}
+    Args:
+        step: A function from `(carry, *args)` to the next carry.
+        carry: The initial carry. Its leaves may be `ShapeDtypeStruct`s.
+        *args: Example values for the other arguments of `step`.
+        has_aux: Whether `step` returns `(carry, aux)`.
+
+    Returns:
+        A carry with the same values, which any loop over `step` accepts without a cast.
+
+    Raises:
+        DriftError: If the step narrows a leaf, removes one, or makes one grow without end.
+
+    Examples:
+        >>> step = lambda c: {"n": c["n"] + jnp.float32(0.5), "last": c["n"]}
+        >>> ss.settle(step, {"n": jnp.int32(1), "last": None})
+        {'last': Array(0., dtype=float32), 'n': Array(1., dtype=float32)}
     """
     check_callable("step", step)
     with inside_settle():
@@ -62,7 +74,7 @@ def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Ca
 
 
 def _fixed_point(call: Replay) -> PyTree:
-    """The carry, with a `ShapeDtypeStruct` for each leaf that has to change."""
+    """Returns the carry, with a `ShapeDtypeStruct` in place of each leaf that has to change."""
     carry, *args = call.arguments
     given = by_path(carry)
     nodes = {keys[:i] for keys in (*given, *none_paths(carry), ()) for i in range(len(keys) + 1)}
@@ -73,16 +85,18 @@ def _fixed_point(call: Replay) -> PyTree:
         traced = trace(call.step, carry, *args)
         comparison = compare(carry, traced.result, "carry")
         drifts, replay = comparison.drifts(), call._replace(arguments=(carry, *args))
+        targets = {} if comparison.mismatches else _targets(comparison, traced, given)
+        left = [drift for drift in drifts if not only_strengthened(drift.after, drift.before)]
         if comparison.mismatches:
             broken = [drift for drift in drifts if drift.is_structural]
             if any(drift.before not in ("None", "absent") for drift in broken):
                 raise _never_settles(drifts, replay)
             grown = {_last_among(nodes, drift.keys) for drift in broken}
             carry = _filled(carry, comparison.tree)
-        elif targets := _targets(comparison, traced, given):
+        elif targets:
             grown = set(targets)
             carry = with_leaves(carry, {keys: t.struct() for keys, t in targets.items()})
-        elif left := [d for d in drifts if not only_strengthened(d.after, d.before)]:
+        elif left:
             # If the step insists on a dtype too narrow for a Python float, it is rounded after all.
             rounded = [d for d in left if _to_half(d) and d.keys in weak_floats]
             if not rounded:
@@ -91,7 +105,7 @@ def _fixed_point(call: Replay) -> PyTree:
             grown = {drift.keys for drift in rounded}
             weak_floats -= grown
             carry = with_leaves(carry, {keys: traced.leaves[keys] for keys in grown})
-        else:  # a leaf that is merely reset to a Python scalar is accepted by every loop
+        else:  # Every loop accepts a leaf that is merely reset to a Python scalar.
             return carry
         widenings.update(grown)
         if max(widenings.values()) > _MOST_WIDENINGS:
@@ -129,7 +143,7 @@ def _warn_of_rounded_start(drifts: list[Drift]) -> None:
 
 
 def _filled(old: PyTree, new: PyTree) -> PyTree:
-    """`old`, with what `new` has in its empty slots."""
+    """Returns `old`, with its empty slots filled from `new`."""
     if old is None:
         return new
     if jax.tree_util.all_leaves([old]):
@@ -155,19 +169,20 @@ def _zeros(struct: Leaf) -> Leaf:
     return widen(jnp.asarray(python_zero(target.kind)), target)
 
 
-Literals = Callable[[], Mapping[KeyPath, np.ndarray]]  # asked for only when needed
+Literals = Callable[[], Mapping[KeyPath, np.ndarray]]  # Finding them can take a trace.
 
 
 def wider_dtypes(comparison: Comparison, literals: Literals) -> dict[int, LeafType]:
-    """By position, the leaves whose dtype is too narrow for what the step returned.
+    """Returns a new type, by position, for each leaf that is too narrow for what the step returned.
 
-    Weak leaves are promoted first, alone: until then, what is computed from them has a
-    dtype that it will not keep.
+    If any weak leaf is promoted, only those are returned. Whatever is computed from a weak leaf may
+    get another dtype on the next pass, so it is too early to widen that.
     """
     changes = [c for c in comparison.changes if c.before.dtype != c.after.dtype]
-    promoted = {i: promote_types(before, after) for i, before, after in changes if before.weak_type}
     wider = {
-        c.position: t for c in changes if (t := promoted.get(c.position, c.before)) != c.before
+        position: promote_types(before, after)
+        for position, before, after in changes
+        if before.weak_type and promote_types(before, after) != before
     }
     if wider:
         return wider
@@ -180,13 +195,13 @@ def wider_dtypes(comparison: Comparison, literals: Literals) -> dict[int, LeafTy
 
 
 def holding(target: LeafType, initial: Leaf) -> LeafType:
-    """`target`, made wider still if it could not hold this initial value."""
+    """Returns `target`, or a wider type if `target` cannot hold the initial value."""
     value = Value.of(initial)
     return target if value.fits(target.dtype) else join_dtypes([Value(target), value])
 
 
 def widened(carry: PyTree, targets: Mapping[int, LeafType], *, checked: bool) -> PyTree:
-    """Where no dtype holds every value of a leaf's old one, `checked` looks at the values."""
+    """Casts the leaves to their targets. With `checked`, a cast that loses a value raises."""
     leaves, treedef = jax.tree.flatten(carry)
     leaves = [widen(x, targets[i]) if i in targets else x for i, x in enumerate(leaves)]
     wider = treedef.unflatten(leaves)

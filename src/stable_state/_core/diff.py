@@ -199,10 +199,20 @@ def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
         elif not jtu.all_leaves((old, new)):
             children = yield from _compare_nodes(keys, old, new, root)
             stack.extend(reversed(children))
-        elif (changes := _changes([old], [new])) is None:
-            yield Drift(keys, describe(old), describe(new), ("static",), root)
-        elif changes:
-            yield _type_drift(keys, changes[0].before, changes[0].after, root)
+        else:
+            changes = _changes([old], [new])
+            if changes is None:
+                yield Drift(keys, *_told_apart(old, new), ("static",), root)
+            elif changes:
+                yield _type_drift(keys, changes[0].before, changes[0].after, root)
+
+
+def _told_apart(old: Leaf, new: Leaf) -> tuple[LeafType | str, LeafType | str]:
+    """Describes two leaves, adding their addresses if they would otherwise read the same."""
+    before, after = describe(old), describe(new)
+    if before != after:
+        return before, after
+    return f"{before} at {id(old):#x}", f"{after} at {id(new):#x}"
 
 
 def _compare_nodes(

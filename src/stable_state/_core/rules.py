@@ -184,7 +184,12 @@ def join_dtypes(values: Sequence[Value]) -> LeafType:
         for dtype in _LADDER
         if kind_of(dtype) == joined.kind and jax.dtypes.canonicalize_dtype(dtype) == dtype
     ]
-    widest = max([joined.dtype, *ladder], key=lambda dtype: dtype.itemsize)
+    # A computed value may turn out to fit at run time, but a constant that does not fit never will.
+    constants = [value for value in values if value.literal is not None and value.type.weak_type]
+    widest = max(
+        [joined.dtype, *ladder],
+        key=lambda dtype: (all(value.fits(dtype) for value in constants), dtype.itemsize),
+    )
     dtype = next((d for d in ladder if all(value.fits(d) for value in values)), widest)
     if dtype == joined.dtype:
         return joined

@@ -1,6 +1,7 @@
-"""The result of `audit`, as records, text and HTML."""
+"""The result of `audit`, and how it is shown as text and as HTML."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,12 +10,23 @@ from .._report.formatting import html_table, join_truncated, shorten
 
 StabilizeKeywords = dict[str, Any]
 
-_HEADER = ("mix", "state", "stalls", "wrong updates", "stuck weights", "cure")
+_HEADER = ("mix", "state", "stalls", "wrong updates", "stuck weights", "remedy")
 _BYTES = "bytes of the parameters and the state together"
 
 
 class Row(NamedTuple):
-    """One mix of dtypes. `options` are those of `stabilize` that cure it, if any are needed."""
+    """What `audit` found in one mix of dtypes.
+
+    Attributes:
+        mix: The name of the mix.
+        verdict: Whether one update keeps the state's types, changes them, or raises.
+        drifts: The changes of type.
+        error: The first line of the error, if the update raises.
+        stalls: The state leaves whose mean magnitude ends far from that of the float32 run.
+        options: The keywords for `stabilize` that make this row sound, if it needs any.
+        wrong_updates: The parameters whose updates are far from those of the float32 run.
+        stuck_weights: The parameters that lose their updates to rounding.
+    """
 
     mix: str
     verdict: Literal["stable", "drifts", "crashes"]
@@ -27,12 +39,14 @@ class Row(NamedTuple):
 
     @property
     def sound(self) -> bool:
+        """Whether nothing was found."""
         return self.verdict == "stable" and not (
             self.stalls or self.wrong_updates or self.stuck_weights
         )
 
     @property
     def cure(self) -> str:
+        """The recommended call to `stabilize`, as text."""
         if self.options is None:
             return "" if self.sound else "none found"
         return spell(self.options)
@@ -40,13 +54,14 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Audit:
-    """What `audit` found. False when every row that counts is sound; iterates over its rows.
+    """What `audit` found. It is false if every row that counts is sound, and iterates over its
+    rows.
 
     Attributes:
-        rows: The parameters as given, then each common mix of dtypes.
-        bytes: What the parameters and the state take together, as given and under each setting.
-        mixed_by_hand: Whether the parameters mix float widths. Then only the first row
-            counts, as no uniform mix is the user's setup.
+        rows: One for the parameters as given, and then one for each common mix of dtypes.
+        bytes: The size of the parameters and the state together, as given and under each setting.
+        mixed_by_hand: Whether the parameters have floats of several widths. Then only the first row
+            counts, because none of the uniform mixes is the user's setup.
     """
 
     rows: tuple[Row, ...]
@@ -55,15 +70,32 @@ class Audit:
 
     @property
     def options(self) -> StabilizeKeywords | None:
-        """The keywords of the one `stabilize` call that cures every row that can be cured."""
-        cures = [row.options for row in self._counted if row.options is not None]
-        if not cures:
+        """The keywords for one `stabilize` that makes as many rows sound as possible."""
+        remedies = [row.options for row in self._counted if row.options is not None]
+        if not remedies:
             return None
-        return cures[0] if "weights" in cures[0] else max(cures, key=len)
+        return remedies[0] if "weights" in remedies[0] else max(remedies, key=len)
 
     @property
     def _counted(self) -> tuple[Row, ...]:
         return self.rows[:1] if self.mixed_by_hand else self.rows
+
+    @property
+    def _folded(self) -> list[Row]:
+        """The rows that count, with one row for all the mixes that have the same findings."""
+        groups: dict[tuple[str, ...], list[Row]] = {}
+        for row in self._counted:
+            groups.setdefault((row.verdict, row.cure, *_details(row)), []).append(row)
+        return [
+            rows[0]._replace(mix=self._label([row.mix for row in rows])) for rows in groups.values()
+        ]
+
+    def _label(self, mixes: list[str]) -> str:
+        if len(mixes) == len(self.rows) > 1:
+            return f"all {len(mixes)} mixes"
+        if len(mixes) > 2 and mixes == [row.mix for row in self.rows[1:]]:
+            return "every other mix"
+        return " | ".join(mixes)
 
     def __bool__(self) -> bool:
         return not all(row.sound for row in self._counted)
@@ -72,8 +104,10 @@ class Audit:
         return iter(self.rows)
 
     def __repr__(self) -> str:
-        table = [_HEADER, *((r.mix, r.verdict, *_counts(r), r.cure) for r in self._counted)]
+        table = [_HEADER, *((r.mix, r.verdict, *_counts(r), r.cure) for r in self._folded)]
+        # The names of several mixes can be long, so they go in the last column.
         columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+        columns.append(columns.pop(0))
         widths = [max(map(len, column)) for column in columns]
         lines = [
             "   ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)
@@ -82,28 +116,36 @@ class Audit:
         for row in self._counted:
             for detail in _details(row):
                 mixes.setdefault(detail, []).append(row.mix)
-        notes = [f"under {' | '.join(names)}\n  {detail}" for detail, names in mixes.items()]
+        notes = [f"under {self._label(names)}\n  {detail}" for detail, names in mixes.items()]
         sizes = [f"  {size:>15,}   {name}" for name, size in self.bytes.items()]
         memory = [_BYTES, *sizes] if sizes else []
         parts = ["\n".join(part) for part in (lines, notes, memory) if part]
         return "\n\n".join([*parts, self._summary()])
 
     def _repr_html_(self) -> str:
-        rows = [(r.mix, r.verdict, "\n".join(_details(r)), r.cure) for r in self._counted]
+        rows = [(r.mix, r.verdict, "\n".join(_details(r)), r.cure) for r in self._folded]
         sizes = [(name, f"{size:,}") for name, size in self.bytes.items()]
-        findings = html_table(self._summary(), ("mix", "state", "leaves", "cure"), rows)
+        findings = html_table(self._summary(), ("mix", "state", "leaves", "remedy"), rows)
         return findings + html_table(_BYTES, ("setting", "bytes"), sizes)
 
     def _summary(self) -> str:
         if not self:
             return "nothing found"
-        return "no cure found" if self.options is None else f"recommended: {spell(self.options)}"
+        return "no remedy found" if self.options is None else f"recommended: {spell(self.options)}"
 
 
 def spell(options: StabilizeKeywords) -> str:
-    values = (f'"{x}"' if isinstance(x, str) else f"jnp.{x.__name__}" for x in options.values())
-    keywords = "".join(f", {name}={value}" for name, value in zip(options, values, strict=True))
+    keywords = "".join(f", {name}={_source(value)}" for name, value in options.items())
     return f"stabilize(tx{keywords})"
+
+
+def _source(value: object) -> str:
+    """Returns the Python source for the value of an option."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_source(k)}: {_source(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, type):
+        return f"jnp.{value.__name__}"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def _counts(row: Row) -> list[str]:

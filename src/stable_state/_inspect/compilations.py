@@ -1,7 +1,9 @@
-"""Hearing of backend compilations in the calling thread."""
+"""Noticing when a call compiles, and running a step to see whether it compiles twice."""
 
 import contextvars
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +12,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._cast.placement import Placement, copy_of, moved, placements
-from .._compat import is_compile_event
+from .._compat import compiles_other_programs, is_compile_event
 from .._core.diff import Drift, compare
 from .._core.tracing import abstract
 from .._core.types import is_concrete
@@ -19,12 +21,14 @@ from .._step.packing import pack, setting_positions, unpack
 
 T = TypeVar("T")
 
-_listeners: contextvars.ContextVar[tuple[Callable[[], None], ...]]
-_listeners = contextvars.ContextVar("listeners", default=())
+_listeners = contextvars.ContextVar[tuple[Callable[[], None], ...]]("listeners", default=())
 
 
 def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
-    """Runs `call`. `on_compile` runs after each compilation, before the program does."""
+    """Runs `call`, and calls `on_compile` between compiling each of its programs and running it.
+
+    JAX's listeners are global, so a context variable says which call is under way in this thread.
+    """
     _subscribe()
     token = _listeners.set((on_compile, *_listeners.get()))
     try:
@@ -33,18 +37,24 @@ def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
         _listeners.reset(token)
 
 
-@functools.cache  # once, and for good: older JAX cannot remove a listener
+@functools.cache  # We subscribe once and stay subscribed, as older JAX cannot remove a listener.
 def _subscribe() -> None:
-    def hear(event: str, duration_secs: float, **_: str | int) -> None:
-        if is_compile_event(event):
-            for listener in _listeners.get():
-                listener()
+    jax.monitoring.register_event_duration_secs_listener(_on_event)
 
-    jax.monitoring.register_event_duration_secs_listener(hear)
+
+def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
+    if not is_compile_event(event) or not _listeners.get():
+        return
+    listeners = iter(_listeners.get())  # Like the frames, these go from the innermost outwards.
+    for frame, _line in traceback.walk_stack(inspect.currentframe()):
+        if compiles_other_programs(frame.f_code.co_name):
+            return
+        if frame.f_code is listening.__code__:
+            next(listeners, lambda: None)()
 
 
 class Seen(NamedTuple):
-    """The types and places of a tree's arrays, with none of the arrays."""
+    """The types and placement of a tree's arrays, without the arrays themselves."""
 
     types: PyTree
     places: dict[KeyPath, Placement]
@@ -55,13 +65,24 @@ class Seen(NamedTuple):
 
 
 class Recompile(NamedTuple):
-    step: int  # counted from 1
-    drifts: list[Drift]  # what the step before it changed
-    carry: PyTree  # the types that the step before it was given
+    """A step that compiled again.
+
+    Attributes:
+        step: Its number, counted from 1.
+        drifts: What the previous step changed.
+        carry: The types that the previous step was given.
+    """
+
+    step: int
+    drifts: list[Drift]
+    carry: PyTree
 
 
 def changes(old: Seen, new: Seen, root: str, *, compiled: bool) -> list[Drift]:
-    """What `jit` tells apart. Being committed counts only if nothing else explains a compile."""
+    """Lists the differences that make `jit` compile again.
+
+    An array that only became committed counts if the call `compiled` and nothing else explains why.
+    """
     drifts = compare(old.types, new.types, root).drifts()
     moves = moved(old.places, new.places, root, or_committed=False)
     if compiled and not drifts and not moves:
@@ -71,6 +92,7 @@ def changes(old: Seen, new: Seen, root: str, *, compiled: bool) -> list[Drift]:
 
 
 def find_recompile(call: StepCall, carry: PyTree, steps: int) -> Recompile | None:
+    """Runs the step on its own output, and returns the first step that compiles again."""
     # A step that is already jitted runs as it is, with its own shardings and donation.
     ahead_of_time = is_compiled(call.step)
     jitted = ahead_of_time or hasattr(call.step, "lower")
@@ -79,13 +101,14 @@ def find_recompile(call: StepCall, carry: PyTree, steps: int) -> Recompile | Non
         carry = _copy(carry)
     old = new = Seen.of(carry)
     for number in range(1, steps + 1):
-        # Such a step cannot compile again: it raises on what it was not compiled for.
-        if ahead_of_time and (drifts := changes(old, new, "carry", compiled=False)):
+        # A step that was compiled ahead of time would raise on other types, and not recompile.
+        drifts = changes(old, new, "carry", compiled=False) if ahead_of_time else []
+        if drifts:
             return Recompile(number, drifts, old.types)
         compilations = []
         with jax.disable_jit(False):
             carry = listening(lambda: compilations.append(1), run(carry))  # noqa: B023
-        if number == 1 and _unlike(new.types, carry):  # it could not take this as its carry
+        if number == 1 and _unlike(new.types, carry):  # The result is no carry at all.
             return Recompile(2, compare(new.types, carry, "carry").drifts(), new.types)
         if number > 1 and (compilations or jitted):
             drifts = changes(old, new, "carry", compiled=bool(compilations))
@@ -101,11 +124,12 @@ def _unlike(carry: PyTree, result: PyTree) -> bool:
 
 
 def is_compiled(step: object) -> bool:
-    """Whether it was compiled ahead of time, by JAX or by Equinox."""
+    """Whether `step` was compiled ahead of time, by JAX or by Equinox."""
     return isinstance(getattr(step, "compiled", step), jax.stages.Compiled)
 
 
-Prepare = Callable[[PyTree], Callable[[], PyTree]]  # copies first, so that only the step is heard
+# It copies the arguments and returns the call, so that compiling the copy is not counted.
+Prepare = Callable[[PyTree], Callable[[], PyTree]]
 
 
 def _on_copies(call: StepCall) -> Prepare:
@@ -117,7 +141,7 @@ def _on_copies(call: StepCall) -> Prepare:
 
 
 def _jit(call: StepCall, carry: PyTree) -> Prepare:
-    """A new `jit` of the step, with an empty cache, that lets non-array leaves through."""
+    """Makes a new `jit` of the step, with an empty cache. It accepts leaves that are not arrays."""
     advance, (_, *args), _ = call.on(carry)
 
     def packed(tree: PyTree) -> PyTree:

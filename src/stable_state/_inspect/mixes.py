@@ -1,13 +1,15 @@
-"""The common mixes of dtypes, and how to trace an optimizer under one."""
+"""The common mixes of dtypes, and the arguments that an optimizer is given in each."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .._cast.enforce import floats_like
+from .._codecs.recoding import plain_state
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, try_trace
 from .._core.types import (
@@ -19,6 +21,7 @@ from .._core.types import (
     default_float,
     dtype_of,
     float_bits,
+    is_inexact,
     type_of,
 )
 from .._optim.frozen import default_grads
@@ -26,14 +29,21 @@ from .._optim.frozen import default_grads
 Loss = Callable[[PyTree], ArrayLike]
 Keywords = tuple[str, ...]
 
+_TYPICAL_WEIGHT = 0.05  # Parameters that are given without values get this one.
+
 
 class Mix(NamedTuple):
+    """The dtypes of the parameters, the gradients and the loss. `None` is a weak float32.
+
+    With `as_given`, each parameter and its gradient keep the user's own dtype instead.
+    """
+
     name: str
-    params: DType | None  # `None` stands for weakly typed
+    params: DType | None
     grads: DType | None
     loss: DType
     x64: bool = False
-    as_given: bool = False  # each parameter and its gradient keep the user's own dtype
+    as_given: bool = False
 
     def retyped_params(self, params: PyTree) -> PyTree:
         return _retyped(params, self.params, self.as_given)
@@ -58,7 +68,7 @@ MIXES = (
     Mix("x64: f32, f64 grads", _f32, _f64, _f64, x64=True),
 )
 
-# What optax's optimizers ask for beside the gradients, from least to most.
+# The extra arguments that optax's optimizers need, from the fewest to the most.
 KEYWORD_SETS = (
     (),
     ("value",),
@@ -70,14 +80,14 @@ KEYWORD_SETS = (
 
 
 def as_given(params: PyTree) -> Mix:
-    """The user's own setup. The loss is taken to be at least float32."""
+    """Returns the mix of the user's own setup. The loss is taken to be at least float32."""
     dtypes = {dtype_of(leaf) for leaf in jax.tree.leaves(default_grads(params))}
     loss = _f64 if max(map(float_bits, dtypes)) == 64 else _f32
     return Mix("as given", None, None, loss, default_float() == _f64, as_given=True)
 
 
 def _retyped(tree: PyTree, dtype: DType | None, keep: bool) -> PyTree:
-    """`ShapeDtypeStruct`s for `tree`, with its floats in `dtype` and complex leaves to match."""
+    """Returns `ShapeDtypeStruct`s for `tree`, with its floats in `dtype` unless `keep` is set."""
 
     def retype(leaf: Leaf) -> Leaf:
         if aval_of(leaf) is None:
@@ -116,12 +126,12 @@ def state_drifts(
     mix: Mix,
     keywords: Keywords,
 ) -> list[Drift] | Failure:
-    """How one update changes the types of the state. A failure is the optimizer's own."""
+    """Returns how one update changes the state's types, or what the optimizer raised."""
 
     def objective(p: PyTree) -> ArrayLike:
         if loss is None:
             return sum(jnp.sum(jnp.abs(x) ** 2) for x in jax.tree.leaves(default_grads(p)))
-        return loss(floats_like(p, params))  # it may only accept the model's own dtypes
+        return loss(floats_like(p, params))  # It may accept only the model's own dtypes.
 
     def step(state: PyTree, grads: PyTree, p: PyTree) -> PyTree:
         return tx.update(grads, state, p, **extra_arguments(keywords, objective, p, grads, mix))[1]
@@ -134,3 +144,38 @@ def state_drifts(
     if isinstance(after, Failure):
         return after
     return compare(before.result, after.result, "state").drifts()
+
+
+def small_copy(tx: Optimizer, params: PyTree, mix: Mix) -> PyTree:
+    """Returns a corner of each parameter, large enough that the state keeps its layout."""
+    typed = mix.retyped_params(params)
+
+    def shrunk(most: int) -> PyTree:
+        def shrink(x: Leaf) -> Leaf:
+            if aval_of(x) is None:
+                return x
+            limits = [4 if most <= 16 and i < x.ndim - 2 else most for i in range(x.ndim)]
+            return jax.ShapeDtypeStruct(tuple(map(min, x.shape, limits)), x.dtype)
+
+        return jax.tree.map(shrink, typed)
+
+    def layout(tree: PyTree) -> list[bool] | None:
+        state = try_trace(lambda p: plain_state(tx.init(p)), tree)
+        if isinstance(state, Failure):
+            return None
+        return [getattr(leaf, "size", 1) == 1 for leaf in state.leaves.values()]
+
+    def filled(struct: Leaf, given: Leaf) -> Leaf:
+        if not is_inexact(struct):
+            return struct if aval_of(struct) is None else jnp.zeros(struct.shape, struct.dtype)
+        if not mix.as_given:
+            return jnp.ones(struct.shape, struct.dtype)
+        readable = getattr(given, "is_fully_addressable", True)
+        if isinstance(given, jax.ShapeDtypeStruct) or not readable:
+            return jnp.full(struct.shape, _TYPICAL_WEIGHT, struct.dtype)
+        return jnp.asarray(np.asarray(given)[tuple(map(slice, struct.shape))], struct.dtype)
+
+    structs = shrunk(16) if layout(shrunk(16)) == layout(typed) else shrunk(128)
+    if layout(structs) is None:  # The optimizer was built for these shapes alone.
+        structs = typed
+    return jax.tree.map(filled, structs, params)

@@ -1,224 +1,272 @@
-"""A trial run of an optimizer beside its float32 self, judged by updates and weights.
+"""A trial run of an optimizer beside the same optimizer in float32.
 
-Both runs get the same gradients at the same fixed weights, so any difference is precision's.
-The gradients are first steady, then steady at an eighth of the size, which shows averages that
-stall and differences that cancel. Then they are noisy and correlated between rows, which
-shows statistics that have to stay positive definite.
+Both get the same gradients at the same fixed weights, so any difference comes from precision. The
+gradients are steady at first, and then steady at an eighth of the size. That shows averages that
+stall and differences that cancel. Last they are noisy and correlated between rows, which shows
+statistics that have to stay positive definite.
+
+Optimizers such as SOAP rotate their updates by a basis that the least noise changes. Their updates
+differ from float32's though they train as well. So updates that differ get a second run, in which
+the weights move, and are accepted if that reaches float32's loss.
 """
 
 import functools
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath, keystr
+import optax
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, PyTree
 
 from .._cast.rounding import nearest
 from .._codecs.fields import measures_distance
-from .._codecs.int8 import is_quantized
 from .._codecs.recoding import plain_state
-from .._codecs.storage import PrecisionState, is_unit, is_wrapper
+from .._codecs.storage import is_encoded, is_wrapper, unwrap
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_path
-from .._core.types import BFLOAT16, FLOAT32, Leaf, Optimizer, aval_of, dtype_of, is_half, is_inexact
+from .._core.types import BFLOAT16, FLOAT32, Leaf, Optimizer, dtype_of, is_half, is_inexact
 from .._optim.frozen import default_grads
-from .._optim.options import Options
+from .._optim.nesting import enclosing
+from .._optim.options import Options, Weights
 from .._optim.stabilize import stabilize, stabilized
-from .mixes import Keywords, Mix, extra_arguments
+from .mixes import Keywords, Mix, extra_arguments, small_copy
 
-_STEPS = 750  # in each window. The fall then comes halfway through a sum over 1,000 or 1,024
+_STEPS = 750  # per window. The gradient then shrinks halfway through a sum over 1,000 or 1,024.
 # For each window: the mean gradient, the independent noise, and the correlated noise.
 _WINDOWS = np.array([(1, 0.05, 0)] * 2 + [(1 / 8, 0.05 / 8, 0)] * 2 + [(0, 0, 1)], np.float32)
-_JUDGED_STATE = [1, 3]  # the ends of the two steady stretches
+_STEADY_ENDS = [1, 3]  # The state is judged at the end of these windows.
 _TOLERANCE = 0.2
+
+Sums = Float[Array | np.ndarray, "*windows 3"]  # of want * want, got * want and got * got
 
 
 class Findings(NamedTuple):
-    stalls: tuple[str, ...] = ()  # state leaves whose size ends far from float32's
-    wrong_updates: tuple[str, ...] = ()  # parameters whose updates are far from float32's
-    stuck_weights: tuple[str, ...] = ()  # parameters that right updates do not move rightly
+    """The paths that a trial found fault with, as `Row` describes them, and the narrow leaves."""
+
+    stalls: Sequence[KeyPath] = ()
+    wrong_updates: Sequence[KeyPath] = ()
+    stuck_weights: Sequence[KeyPath] = ()
+    narrow: Sequence[KeyPath] = ()
 
 
-def run_trial(tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> Findings:
-    """Weights are judged only as the user gave them."""
-    made = stabilized(tx)
-    inner = made.inner if made else tx
-    own = stabilize(inner, updates_like=None, **(_storage_of(made.options) if made else {}))
-    small = small_copy(own, params, mix)
-    state = try_trace(own.init, small)
-    if isinstance(state, Failure):
-        return Findings()
-    narrow = _narrow_paths(state.result)
-    protected = (made and made.options.protects_weights) or _protects_inside(state.result)
-    judged = mix.as_given and not protected
-    all_half = [keys for keys, x in by_path(small).items() if is_half(dtype_of(x))]
-    half = all_half if judged else []
-    # The weights stand still in this run, so it cannot show what their noise does.
-    noisy = mix.as_given and made and made.options.shows_noisy_weights
-    misled = all_half if noisy and measures_distance(state.result) else []
-    if not narrow and not half:
-        return Findings(wrong_updates=tuple("params" + keystr(keys) for keys in misled))
+class Trial:
+    """One optimizer on a small copy of the parameters, in one mix of dtypes."""
 
-    exact = stabilize(inner, updates_like=None, state_dtype=FLOAT32)
-    with jax.disable_jit(False):
-        sums, sizes = jax.jit(functools.partial(_run, own, exact, small, mix, keywords))()
-    sums, sizes = by_path(sums), [by_path(each) for each in sizes]
-    weights = by_path(small)
+    def __init__(self, tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords) -> None:
+        self._tx, self._mix, self._keywords, self._made = tx, mix, keywords, stabilized(tx)
+        inner, storage = tx, {}
+        if self._made is not None:
+            inner, storage = self._made.inner, storage_options(self._made.options)
+        # Weight protection makes single updates coarse on purpose, so these two run without it.
+        self._own = _unprotected(stabilize(inner, updates_like=None, **storage))
+        self._exact = _unprotected(stabilize(inner, updates_like=None, state_dtype=FLOAT32))
+        self._params = small_copy(self._own, params, mix)
 
-    def stalls(keys: KeyPath) -> bool:
-        got, want = (np.asarray(each[keys])[_JUDGED_STATE] for each in sizes)
-        return bool(np.any(np.isfinite(want) & ~(abs(got - want) <= _TOLERANCE * want + 1e-6)))
+    def run(self) -> Findings:
+        """Runs the trial. Weights are judged only in the dtypes that the user gave them."""
+        protected_inside: dict[KeyPath, Weights] = {}
+        with enclosing(None, False, protected_inside):
+            try_trace(self._tx.init, self._params)
+        state = try_trace(self._own.init, self._params)
+        if isinstance(state, Failure):
+            return Findings()
+        narrow, weights = _narrow_paths(state.result), by_path(self._params)
+        options = self._made.options if self._made else None
+        half = [k for k, x in weights.items() if self._mix.as_given and is_half(dtype_of(x))]
+        # The weights stand still in this run, so it cannot show what their rounding noise does.
+        noisy = options is not None and options.shows_noisy_weights
+        misled = half if noisy and measures_distance(state.result) else []
+        exposed = [] if options is not None and options.protects_weights else half
+        if not narrow and not exposed:
+            return Findings(wrong_updates=misled)
 
-    def is_off(keys: KeyPath, column: int) -> bool:
-        return _is_off(
-            np.asarray(sums[keys], np.float64), column, getattr(weights.get(keys), "size", 1)
-        )
+        with jax.disable_jit(False):
+            run = functools.partial(self._at_fixed_weights, bool(exposed and protected_inside))
+            (update_sums, weight_sums), sizes = jax.device_get(jax.jit(run)())
+        update_sums, weight_sums, own, exact = map(by_path, (update_sums, weight_sums, *sizes))
 
-    wrong = [keys for keys in sums if keys in misled or (narrow and is_off(keys, 1))]
-    return Findings(
-        tuple("state" + keystr(keys) for keys in narrow if keys in sizes[1] and stalls(keys)),
-        tuple("params" + keystr(keys) for keys in wrong),
-        tuple("params" + keystr(keys) for keys in half if keys in sums and is_off(keys, 3)),
-    )
+        def failing(paths: Iterable[KeyPath], sums: dict[KeyPath, Sums]) -> list[KeyPath]:
+            return [k for k in paths if k in sums and _is_off(sums[k], np.size(weights.get(k, 1)))]
+
+        stalled = [keys for keys in narrow if keys in exact and _stalls(own[keys], exact[keys])]
+        wrong = failing(update_sums, update_sums) if narrow else []
+        if wrong and not stalled:
+            wrong = self._failing_to_train(wrong, update_sums)
+        wrong += [keys for keys in misled if keys not in wrong]
+        return Findings(stalled, wrong, failing(exposed, weight_sums), narrow)
+
+    def _at_fixed_weights(self, runs_as_given: bool) -> tuple[tuple[PyTree, PyTree], list[PyTree]]:
+        """For each window, returns the sums for updates and for weights, and the state's sizes.
+
+        A weight is judged by how much of its update survives the addition. If a nested `stabilize`
+        protects some weights, that is the update of the optimizer as given, and not float32's.
+        """
+        params, weights = self._params, by_path(self._params)
+        like, treedef = jax.tree.flatten(self._mix.retyped_grads(params))
+        optimizers = [self._own, self._exact, *([self._tx] if runs_as_given else [])]
+
+        def applied(keys: KeyPath, update: Array) -> Sums:
+            update, weight = _real(update), weights.get(keys)
+            if weight is None or not is_half(dtype_of(weight)):
+                return _sums(update, update)
+            return _sums(nearest(_real(weight) + update, weight.dtype) - _real(weight), update)
+
+        def step(states: list[PyTree], inputs: tuple[Array, Array]) -> tuple[list[PyTree], PyTree]:
+            grads = treedef.unflatten(_gradients(like, *inputs))
+            pairs = zip(optimizers, states, strict=True)
+            updates, new = zip(*(self._update(tx, grads, s) for tx, s in pairs), strict=True)
+            sums = jax.tree.map(_sums, *updates[:2]), jax.tree.map_with_path(applied, updates[-1])
+            return list(new), sums
+
+        def window(states: list[PyTree], inputs: tuple[Array, Array]) -> tuple[list, PyTree]:
+            key, sizes = inputs
+            steps = jax.random.split(key, _STEPS), jnp.broadcast_to(sizes, (_STEPS, 3))
+            states, sums = jax.lax.scan(step, states, steps)
+            magnitudes = [jax.tree.map(_mean_magnitude, plain_state(s)) for s in states[:2]]
+            return states, (jax.tree.map(lambda x: x.sum(0), sums), magnitudes)
+
+        keys = jax.random.split(jax.random.key(0), len(_WINDOWS))
+        states = [tx.init(params) for tx in optimizers]
+        return jax.lax.scan(window, states, (keys, jnp.asarray(_WINDOWS)))[1]
+
+    def _failing_to_train(self, paths: list[KeyPath], sums: dict[KeyPath, Sums]) -> list[KeyPath]:
+        """Returns the paths that do not reach float32's loss on a noisy, correlated regression."""
+        like, treedef = jax.tree.flatten_with_path(self._mix.retyped_grads(self._params))
+        if not all(np.isfinite(sums[keys]).all() for keys in paths) or any(
+            keys not in sums for keys, _ in like
+        ):
+            return paths
+        # The minimum lies 100 typical steps away, whatever the learning rate is.
+        distances = {
+            keys: 100 * math.sqrt(sums[keys][0, 0] / _STEPS / (x.size or 1)) or 1.0
+            for keys, x in like
+        }
+
+        def step(tx: Optimizer, carry: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+            errors, state = carry
+            residuals = [_correlated(error, transposed=True) for error in errors]
+            grads = [
+                _correlated(r + jax.random.normal(key, r.shape, FLOAT32) / 4).astype(x.dtype)
+                for r, (_, x) in zip(residuals, like, strict=True)
+            ]
+            updates, state = self._update(tx, treedef.unflatten(grads), state)
+            steps = by_path(updates)
+            errors = [
+                e + _real(steps[k]) / distances[k] for e, k in zip(errors, distances, strict=True)
+            ]
+            return (errors, state), [jnp.mean(residual**2) for residual in residuals]
+
+        def losses(tx: Optimizer) -> list[Array]:
+            errors = [jax.random.normal(jax.random.key(1), x.shape, FLOAT32) for _, x in like]
+            keys = jax.random.split(jax.random.key(2), 2 * _STEPS)
+            return jax.lax.scan(functools.partial(step, tx), (errors, tx.init(self._params)), keys)[
+                1
+            ]
+
+        with jax.disable_jit(False):
+            runs = jax.device_get(jax.jit(lambda: (losses(self._own), losses(self._exact)))())
+        own, exact = (dict(zip(distances, run, strict=True)) for run in runs)
+        return [k for k in paths if k not in own or not _trains_as_well(own[k], exact[k])]
+
+    def _update(self, tx: Optimizer, grads: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        """Calls `update`, with a quadratic loss whose gradient at the parameters is `grads`."""
+        params = self._params
+
+        def loss(other: PyTree) -> Array:
+            leaves = (jax.tree.leaves(default_grads(tree)) for tree in (other, params, grads))
+            terms = (
+                jnp.sum((_real(grad) + (_real(x) - _real(at)) / 2) * (_real(x) - _real(at)))
+                for x, at, grad in zip(*leaves, strict=True)
+            )
+            return sum(terms, jnp.ones((), FLOAT32))
+
+        extra = extra_arguments(self._keywords, loss, params, grads, self._mix)
+        return tx.update(grads, state, params, **extra)
 
 
-def _storage_of(options: Options) -> dict[str, Any]:
-    """Protection is left out, and judged apart: it makes single updates coarse on purpose."""
-    if options.narrow_dtype is None:
-        return {"state_dtype": options.compute_dtype}
-    return {name: getattr(options, name) for name in ("state_dtype", "rounding", "keep_wide")}
+def storage_options(options: Options) -> dict[str, Any]:
+    """Returns the keywords of `stabilize` that store the state as these options do."""
+    store = options.store if callable(options.store) else dict(options.store)
+    keywords = {"state_dtype": options.state_dtype or options.compute_dtype, "store": store}
+    if options.narrows:
+        keywords |= {"rounding": options.rounding, "keep_wide": options.keep_wide}
+    return keywords
 
 
-def _is_off(sums: Float[np.ndarray, "windows 5"], column: int, size: int) -> bool:
-    """Whether in some window a step's length, or its part along float32's, is far from it."""
-    want, along, length = sums[:, 0], sums[:, column], sums[:, column + 1]
-    judged = np.isfinite(want) & (want > 0)
-    tolerance = _TOLERANCE + 0.25 / math.sqrt(size or 1)  # few elements average out less noise
+def _unprotected(tx: Optimizer) -> Optimizer:
+    """Switches off the weight protection of any nested `stabilize`, as an outer one would."""
+
+    def update(*args: PyTree, **extra: PyTree) -> tuple[PyTree, PyTree]:
+        with enclosing(None, True, {}):
+            return tx.update(*args, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)  # pyright: ignore
+
+
+def _sums(got: Array, want: Array) -> Sums:
+    got, want = _real(got), _real(want)
+    return jnp.stack([jnp.sum(want * want), jnp.sum(got * want), jnp.sum(got * got)])
+
+
+def _is_off(sums: Sums, size: int) -> bool:
+    """Whether, in some window, the steps are too long, too short or in the wrong direction."""
+    want, along, length = np.asarray(sums, np.float64).T
+    # Once a schedule has ended, the steps are nothing but rounding error.
+    judged = np.isfinite(want) & (want > 1e-4 * want[np.isfinite(want)].max(initial=0))
+    tolerance = _TOLERANCE + 0.25 / math.sqrt(size or 1)  # A small leaf averages out less noise.
     ratios = np.stack([along[judged] / want[judged], np.sqrt(length[judged] / want[judged])])
     return not np.all(abs(ratios - 1) <= tolerance)
 
 
-def _run(
-    own: Optimizer, exact: Optimizer, params: PyTree, mix: Mix, keywords: Keywords
-) -> tuple[PyTree, list[PyTree]]:
-    """For each window, each update's sums of products, and each state leaf's mean magnitude."""
-    like, treedef = jax.tree.flatten(mix.retyped_grads(params))
-    weights = by_path(params)
+def _stalls(got: Float[np.ndarray, " windows"], want: Float[np.ndarray, " windows"]) -> bool:
+    got, want = got[_STEADY_ENDS], want[_STEADY_ENDS]
+    return bool(np.any(np.isfinite(want) & ~(abs(got - want) <= _TOLERANCE * want + 1e-6)))
 
-    def products(keys: KeyPath, got: Array, want: Array) -> Float[Array, "5"]:
-        got, want = (jnp.real(x).astype(FLOAT32) for x in (got, want))
-        moved = want
-        if is_half(dtype := dtype_of(weights.get(keys))) and dtype is not None:
-            old = weights[keys].astype(FLOAT32)
-            moved = nearest(old + want, dtype) - old
-        pairs = (want, want), (got, want), (got, got), (moved, want), (moved, moved)
-        return jnp.stack([jnp.sum(a * b) for a, b in pairs])
 
-    def step(states: list[PyTree], inputs: tuple[Array, Array]) -> tuple[list[PyTree], PyTree]:
-        grads = treedef.unflatten(gradients(like, *inputs))
-
-        def loss(p: PyTree) -> Array:  # its gradient at `params` is `grads`
-            trees = (jax.tree.leaves(default_grads(t)) for t in (p, params))
-            offsets = (
-                jnp.real(x).astype(FLOAT32) - jnp.real(y) for x, y in zip(*trees, strict=True)
-            )
-            slopes = (jnp.real(g) for g in jax.tree.leaves(grads))
-            return jnp.ones((), FLOAT32) + sum(
-                jnp.sum(g * d + d * d / 2) for g, d in zip(slopes, offsets, strict=True)
-            )
-
-        extra = extra_arguments(keywords, loss, params, grads, mix)
-        results = [
-            tx.update(grads, s, params, **extra) for tx, s in zip((own, exact), states, strict=True)
-        ]
-        (got, own_state), (want, exact_state) = results
-        return [own_state, exact_state], jax.tree.map_with_path(products, got, want)
-
-    def window(states: list[PyTree], inputs: tuple[Array, Array]) -> tuple[list[PyTree], PyTree]:
-        key, sizes = inputs
-        steps = jax.random.split(key, _STEPS), jnp.broadcast_to(sizes, (_STEPS, 3))
-        states, sums = jax.lax.scan(step, states, steps)
-        magnitudes = [jax.tree.map(_mean_magnitude, plain_state(state)) for state in states]
-        return states, (jax.tree.map(lambda x: x.sum(0), sums), magnitudes)
-
-    keys = jax.random.split(jax.random.key(0), len(_WINDOWS))
-    return jax.lax.scan(
-        window, [own.init(params), exact.init(params)], (keys, jnp.asarray(_WINDOWS))
-    )[1]
+def _trains_as_well(got: Float[np.ndarray, " steps"], want: Float[np.ndarray, " steps"]) -> bool:
+    """Whether the float32 run learns, and the other keeps up with it in both halves of the run."""
+    got_means, want_means = (losses.reshape(2, -1).mean(1) for losses in (got, want))
+    return want_means[1] < want[0] / 2 and bool(np.all(got_means <= (1 + _TOLERANCE) * want_means))
 
 
 def _narrow_paths(state: PyTree) -> list[KeyPath]:
-    """By their paths in the plain state."""
+    """Returns the paths that the narrow leaves have in the plain state."""
     found = []
-    for keys, node in jax.tree.leaves_with_path(state, lambda x: is_wrapper(x) or is_quantized(x)):
+    for keys, node in jax.tree.leaves_with_path(state, lambda x: is_wrapper(x) or is_encoded(x)):
         if is_wrapper(node):
-            found += [keys + inner for inner in _narrow_paths(node.inner)]
-        elif is_quantized(node) or is_half(dtype_of(node)):
+            found += [keys + inner for inner in _narrow_paths(unwrap(node))]
+        elif is_encoded(node) or is_half(dtype_of(node)):
             found.append(keys)
     return found
 
 
-def _protects_inside(state: PyTree) -> bool:
-    """Whether a nested `stabilize` may be protecting the weights."""
-    inner = state.inner if is_wrapper(state) else state
-    return any(isinstance(x, PrecisionState) for x in jax.tree.leaves(inner, is_unit))
+def _real(x: Leaf) -> Array:
+    return jnp.real(x).astype(FLOAT32)
 
 
 def _mean_magnitude(leaf: Leaf) -> Array | None:
     return jnp.abs(leaf).astype(FLOAT32).mean() if is_inexact(leaf) else None
 
 
-_TYPICAL_WEIGHT = 0.05  # for parameters that are given without values
-
-
-def gradients(like: list[Leaf], key: Array, sizes: Float[Array, "3"]) -> list[Array]:
-    """Leaves of one shape share a gradient, rounded to bfloat16 to be the same in any dtype."""
+def _gradients(like: list[Leaf], key: Array, sizes: Float[Array, "3"]) -> list[Array]:
+    """Draws one gradient for each shape. It is rounded to bfloat16, to be equal in any dtype."""
 
     @functools.cache
     def draw(shape: tuple[int, ...]) -> Array:
-        noise = correlated = jax.random.normal(key, shape, FLOAT32)
-        for axis, size in enumerate(shape):
-            rotation = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size)))[0]
-            mixing = (rotation * np.logspace(0, -2.5, size)).astype(np.float32)
-            correlated = jnp.moveaxis(jnp.tensordot(mixing, correlated, (1, axis)), 0, axis)
-        return nearest(sizes[0] + sizes[1] * noise + sizes[2] * correlated, BFLOAT16)
+        noise = jax.random.normal(key, shape, FLOAT32)
+        return nearest(sizes[0] + sizes[1] * noise + sizes[2] * _correlated(noise), BFLOAT16)
 
     return [draw(x.shape).astype(x.dtype) for x in like]
 
 
-def small_copy(tx: Optimizer, params: PyTree, mix: Mix) -> PyTree:
-    """Shrinks each axis, but not so far that the optimizer changes its state's layout."""
-    typed = mix.retyped_params(params)
-
-    def shrunk(most: int) -> PyTree:
-        def shrink(x: Leaf) -> Leaf:
-            if aval_of(x) is None:
-                return x
-            limits = [4] * (len(x.shape) - 2) * (most <= 16) + [most] * len(x.shape)
-            return jax.ShapeDtypeStruct(tuple(map(min, x.shape, limits)), x.dtype)
-
-        return jax.tree.map(shrink, typed)
-
-    def layout(tree: PyTree) -> list[bool] | None:
-        state = try_trace(lambda p: plain_state(tx.init(p)), tree)
-        if isinstance(state, Failure):
-            return None
-        return [getattr(leaf, "size", 1) == 1 for leaf in state.leaves.values()]
-
-    def filled(struct: Leaf, given: Leaf) -> Leaf:
-        if not is_inexact(struct):
-            return struct if aval_of(struct) is None else jnp.zeros(struct.shape, struct.dtype)
-        if not mix.as_given:
-            return jnp.ones(struct.shape, struct.dtype)
-        readable = getattr(given, "is_fully_addressable", True)
-        if isinstance(given, jax.ShapeDtypeStruct) or not readable:
-            return jnp.full(struct.shape, _TYPICAL_WEIGHT, struct.dtype)
-        return jnp.asarray(np.asarray(given)[tuple(map(slice, struct.shape))], struct.dtype)
-
-    structs = shrunk(16) if layout(shrunk(16)) == layout(typed) else shrunk(128)
-    if layout(structs) is None:  # the optimizer was built for these shapes alone
-        structs = typed
-    return jax.tree.map(filled, structs, params)
+def _correlated(x: Array, transposed: bool = False) -> Array:
+    """Multiplies `x` along each axis by a fixed, ill-conditioned matrix."""
+    for axis, size in enumerate(x.shape):
+        rotation = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size)))[0]
+        mixing = (rotation * np.logspace(0, -2.5, size)).astype(np.float32)
+        x = jnp.moveaxis(jnp.tensordot(mixing.T if transposed else mixing, x, (1, axis)), 0, axis)
+    return x

@@ -1,4 +1,4 @@
-"""`watch`: which argument made a jitted function compile again."""
+"""`watch`, which says which argument made a jitted function compile again."""
 
 import functools
 import types
@@ -10,35 +10,44 @@ import jax
 from jaxtyping import PyTree
 
 from .._core.diff import Drift
+from .._core.types import is_concrete
 from .._report.errors import DriftError, DriftWarning, check_callable, check_choice, warn
 from .compilations import listening
-from .watch_report import Arguments, Returned, explain_recompile
+from .watch_report import Arguments, Returned, explain_recompile, is_news
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_REMEMBERED = 16  # compilations
+_REMEMBERED = 16  # A call is compared with at most this many earlier compiles.
 
 
 def watch(function: Function, *, on_drift: Literal["warn", "raise"] = "warn") -> Function:
-    """Wraps a jitted function of any signature, to report each compile after the first call.
+    """Wraps a jitted function, and reports each time that it compiles again.
 
-    The report names each argument that changed. If the function's own earlier output made
-    the change, it names the line too. The function is called as it is, and no array is kept.
+    The report names each argument that changed. If the new value is an earlier output of the
+    function itself, the report also names the line that changed it. The function is called as it
+    is, and no array is kept alive.
 
     Args:
-        function: From `jax.jit`, `equinox.filter_jit` or `nnx.jit`.
-        on_drift: `"warn"` gives a `DriftWarning`. `"raise"` raises `DriftError`, before the new
+        function: A function of any signature, from `jax.jit`, `equinox.filter_jit` or `nnx.jit`.
+        on_drift: `"warn"` gives a `DriftWarning`. `"raise"` raises `DriftError` before the new
             program runs, so that no donated argument is lost.
 
-    >>> import jax
-    >>> double = ss.watch(jax.jit(lambda x: 2 * x), on_drift="raise")
-    >>> double(jnp.ones(2))
-    Array([2., 2.], dtype=float32)
-    >>> try:
-    ...     double(jnp.ones(3))
-    ... except ss.DriftError as error:
-    ...     print(error.drifts)
-    (Drift(x: float32[2] -> float32[3]),)
+    Returns:
+        A function with the same signature and attributes as `function`.
+
+    Raises:
+        TypeError: If `function` is not callable.
+
+    Examples:
+        >>> import jax
+        >>> double = ss.watch(jax.jit(lambda x: 2 * x), on_drift="raise")
+        >>> double(jnp.ones(2))
+        Array([2., 2.], dtype=float32)
+        >>> try:
+        ...     double(jnp.ones(3))
+        ... except ss.DriftError as error:
+        ...     print(error.drifts)
+        (Drift(x: float32[2] -> float32[3]),)
     """
     check_callable("function", function)
     check_choice("on_drift", on_drift, "warn", "raise")
@@ -46,11 +55,11 @@ def watch(function: Function, *, on_drift: Literal["warn", "raise"] = "warn") ->
 
 
 class _Interrupt(Exception):
-    """Stops a call between its compile and its run."""
+    """Stops a call after it has compiled, and before it runs."""
 
 
 class _Watched:
-    """Arguments are only looked at when something compiles, so other calls stay cheap."""
+    """A watched function. It reads the arguments only when a call compiles, to stay cheap."""
 
     def __init__(self, function: Callable[..., PyTree], on_drift: str) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -60,15 +69,20 @@ class _Watched:
         self._latest: list[weakref.ref[jax.Array] | None] = []
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        # Arguments are read before the program runs, since it may donate them or update them in
+        # place.
         seen = [] if self._compiled else [Arguments.of(self._function, args, kwargs)]
-        held = []  # until the report is made, which knows its own outputs by their identity
+        held = []  # The report recognizes earlier outputs by identity, so they must stay alive.
 
         def on_compile() -> None:
-            if not seen:  # now, as NNX is about to update its arguments in place
-                seen.append(Arguments.of(self._function, args, kwargs))
-                held.extend(jax.tree.leaves((args, kwargs)))
-                if self._on_drift == "raise":
-                    raise _Interrupt
+            if seen:
+                return
+            seen.append(Arguments.of(self._function, args, kwargs))
+            held.extend(jax.tree.leaves((args, kwargs)))
+            # If the function runs several programs, an earlier one may have taken a donated array.
+            donated = any(is_concrete(x) and x.is_deleted() for x in held)
+            if self._on_drift == "raise" and not donated and is_news(seen[0], self._compiled):
+                raise _Interrupt
 
         try:
             output = listening(on_compile, lambda: self._function(*args, **kwargs))
@@ -77,24 +91,56 @@ class _Watched:
         if output is _Interrupt:
             raise DriftError(*self._explain(seen[0]))
         if seen and not seen[0].is_traced:
-            report = self._explain(seen[0]) if self._compiled else None
-            self._compiled.append(Returned(seen[0], _references((output, args, kwargs))))
-            del self._compiled[:-_REMEMBERED]
+            report = self._explain(seen[0]) if is_news(seen[0], self._compiled) else None
+            self._remember(Returned(seen[0], _references((output, args, kwargs))))
             if report:
                 warn(DriftWarning(*report))
         self._latest = _references(output)
         return output
 
+    def _remember(self, call: Returned) -> None:
+        self._compiled = [*self._compiled, call][-_REMEMBERED:]
+
     def _explain(self, arguments: Arguments) -> tuple[str, list[Drift]]:
         return explain_recompile(self._function, arguments, self._compiled, self._latest)
 
     def __getattr__(self, name: str) -> PyTree:
-        """`lower`, `clear_cache` and the rest are the function's own."""
-        return getattr(vars(self).get("_function"), name)
+        """Forwards to the function, and notes the arguments of an ahead-of-time compile."""
+        attribute = getattr(vars(self).get("_function"), name)
+        if name not in ("lower", "trace"):
+            return attribute
+
+        def stage(*args: PyTree, **kwargs: PyTree) -> _Stage:
+            call = Returned(Arguments.of(self._function, args, kwargs), None)
+            return _Stage(attribute(*args, **kwargs), lambda: self._remember(call))
+
+        return stage
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy starts with no history, because shardings and weak references cannot be copied."""
+        return _Watched, (self._function, self._on_drift)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., PyTree]:
         binds = instance is not None and hasattr(type(self._function), "__get__")
         return types.MethodType(self, instance) if binds else self
+
+
+class _Stage:
+    """Stands in for the result of `trace` or `lower`, to learn whether it is really compiled."""
+
+    def __init__(self, stage: Any, on_compile: Callable[[], None]) -> None:
+        self._stage, self._on_compile = stage, on_compile
+
+    def lower(self, *args: object, **kwargs: object) -> "_Stage":
+        return _Stage(self._stage.lower(*args, **kwargs), self._on_compile)
+
+    def compile(self, *args: object, **kwargs: object) -> object:
+        compiled = self._stage.compile(*args, **kwargs)
+        self._on_compile()
+        return compiled
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_stage"), name)
 
 
 def _references(tree: PyTree) -> list[weakref.ref[jax.Array] | None]:

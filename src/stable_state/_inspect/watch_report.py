@@ -1,4 +1,4 @@
-"""Why a call compiled: how its arguments differ from those of an earlier compile."""
+"""Explaining a recompile by how the call's arguments differ from those of an earlier compile."""
 
 import dataclasses
 import weakref
@@ -11,6 +11,7 @@ from jax.tree_util import DictKey, KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._cast.placement import placement
+from .._compat import recompiles_with_profiles
 from .._core.diff import Drift
 from .._core.tracing import Failure, Trace, abstract, attempt, try_trace
 from .._core.trees import by_path, key_name, with_leaves
@@ -27,7 +28,7 @@ References = Sequence[weakref.ref[jax.Array] | None]
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """One call's arguments by name, with no array in them. Python scalars stay themselves."""
+    """The types of one call's arguments, by name. Python scalars keep their values."""
 
     seen: Seen
     identities: dict[KeyPath, weakref.ref[jax.Array]]
@@ -42,9 +43,10 @@ class Arguments:
         named = dict(zip(names, args, strict=True)) | kwargs
         leaves = by_path(named)
         arrays = {keys: x for keys, x in leaves.items() if is_concrete(x)}
+        placed = {k: x for k, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)} | arrays
         types = {name: _types(argument) for name, argument in named.items()}
         return cls(
-            Seen(types, {keys: placement(x) for keys, x in arrays.items()}),
+            Seen(types, {keys: placement(x) for keys, x in placed.items()}),
             {keys: weakref.ref(x) for keys, x in arrays.items()},
             lambda tree: (tuple(tree[n] for n in names), {k: tree[k] for k in keywords}),
             any(isinstance(leaf, Tracer) for leaf in leaves.values()),
@@ -53,9 +55,10 @@ class Arguments:
     def trace(
         self, function: Function, scalars: Sequence[KeyPath], pick: Function
     ) -> Trace | Failure:
-        """Traces the call, with these Python scalars as arrays and the others as they are.
+        """Traces the call, treating the Python scalars at the given paths as arrays.
 
-        The trace's one argument and its result are dicts of leaves, by their place in `by_path`.
+        The trace takes a dict from leaf numbers to arrays. `pick` chooses its result from the
+        leaves of the output and the arguments.
         """
         leaves = by_path(self.seen.types)
         paths = list(leaves)
@@ -75,16 +78,31 @@ class Arguments:
 
 
 class Returned(NamedTuple):
-    """A call that compiled, and the leaves of its output and then its arguments, afterwards."""
+    """A call that compiled.
+
+    Attributes:
+        arguments: What it was given.
+        leaves: The leaves of its output, followed by those of its arguments after the call. It is
+            `None` for a program that was compiled ahead of time.
+    """
 
     arguments: Arguments
-    leaves: References
+    leaves: References | None
+
+
+def is_news(new: Arguments, earlier: Sequence[Returned]) -> bool:
+    """Whether a compile for these arguments is worth reporting."""
+    if not earlier or new.is_traced:  # `grad` and `vmap` compile programs of their own.
+        return False
+    # In these two cases JAX compiles again by design, though the arguments are the same.
+    expected = (old for old in earlier if old.leaves is None or recompiles_with_profiles())
+    return all(changes(old.arguments.seen, new.seen, "", compiled=True) for old in expected)
 
 
 def explain_recompile(
     function: Function, new: Arguments, earlier: Sequence[Returned], latest: References
 ) -> tuple[str, list[Drift]]:
-    """The message, and the drifts from the nearest of the earlier compiles."""
+    """Returns the message, and the drifts from the most similar earlier compile."""
     candidates = [(_drifts(function, old.arguments, new), old) for old in reversed(earlier)]
     drifts, old = min(candidates, key=lambda candidate: (not candidate[0], len(candidate[0])))
     name = getattr(function, "__name__", "the function")
@@ -105,7 +123,7 @@ def explain_recompile(
 
 
 def _drifts(function: Function, old: Arguments, new: Arguments) -> list[Drift]:
-    """A scalar's value counts if it is static, or if nothing else explains the compile."""
+    """Lists what changed. A scalar's value counts if it is static, or if nothing else changed."""
     drifts = changes(old.seen, new.seen, "", compiled=False)
     before, typed = by_path(old.seen.types), {drift.keys for drift in drifts}
     values = [
@@ -123,21 +141,20 @@ def _drifts(function: Function, old: Arguments, new: Arguments) -> list[Drift]:
 def _own_outputs(
     function: Function, drifts: Sequence[Drift], old: Returned, new: Arguments, latest: References
 ) -> dict[KeyPath, Cause]:
-    """The cause of each drift whose new value is one that the function itself returned."""
+    """Returns the cause of each drift whose new value is an earlier output of the function."""
     given = {id(ref()) for ref in old.arguments.identities.values()}
-    outputs = {
-        id(array): position
-        for references in (latest, old.leaves)
-        for position, ref in reversed(list(enumerate(references)))
-        if ref is not None and (array := ref()) is not None and id(array) not in given
-    }
+    outputs = {}  # The position of each output that is still alive, by its id.
+    for references in latest, old.leaves or ():
+        for position, reference in reversed(list(enumerate(references))):
+            array = None if reference is None else reference()
+            if array is not None and id(array) not in given:
+                outputs[id(array)] = position
+    ids = {keys: id(reference()) for keys, reference in new.identities.items()}
     numbers = {keys: i for i, keys in enumerate(by_path(old.arguments.seen.types))}
     fed_back = {
-        drift: outputs[id(ref())]
+        drift: outputs[ids[drift.keys]]
         for drift in drifts
-        if drift.keys in numbers
-        and (ref := new.identities.get(drift.keys))
-        and id(ref()) in outputs
+        if drift.keys in numbers and ids.get(drift.keys) in outputs
     }
     if not fed_back:
         return {}
@@ -172,13 +189,15 @@ def _block(record: Record) -> str:
             *record.remedy.splitlines(),
         ]
     elif "static" in drift.changes:
-        notes = ["each new static value compiles: reuse one, or pass an array"]
+        notes = ["each new static value compiles again, so reuse one value or pass an array"]
     elif "structure" in drift.changes:
         notes = ["pass the same containers, keys and static fields on each call"]
     elif "shape" in drift.changes:
-        notes = ["pad it to one shape, or drop the odd one"]
+        notes = ["pad it to one shape, or drop the batch that has another"]
     else:
-        notes = ["pass it in one type and place each time: stable_state.cast_like does that"]
+        notes = [
+            "pass it with the same type and placement each time, as stable_state.cast_like gives"
+        ]
     line = f"{shorten(drift.path, 2000)}   {drift.before} -> {drift.after}"
     words = {"static": "static value"}
     aspects = ", ".join(words.get(change, change.replace("_", " ")) for change in drift.changes)
@@ -186,7 +205,7 @@ def _block(record: Record) -> str:
 
 
 def _types(argument: PyTree) -> PyTree:
-    """A container that takes nothing but arrays is remembered as a dict of its leaves."""
+    """Returns the argument's types. A container that accepts only arrays becomes a dict."""
     items, treedef = jax.tree.flatten_with_path(argument)
     leaves = {keys: x if is_python_scalar(x) else abstract(x) for keys, x in items}
     types = attempt(lambda: treedef.unflatten(leaves.values()))
@@ -194,7 +213,7 @@ def _types(argument: PyTree) -> PyTree:
 
 
 def _named(drift: Drift) -> Drift:
-    """With the argument's name as its root."""
+    """Moves the argument's name from the drift's path to its root."""
     if not drift.keys:
         return drift
     return dataclasses.replace(drift, root=str(key_name(drift.keys[0])), keys=drift.keys[1:])

@@ -6,18 +6,18 @@ from collections.abc import Collection, Iterable
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._cast.placement import possible_shard_counts
-from .._codecs.fields import NESTING, measures_distance, with_places
+from .._codecs.fields import field_name, measures_distance, with_places
 from .._codecs.int8 import is_quantized
 from .._codecs.selection import Selection
 from .._codecs.storage import array_of, is_encoded, is_unit
 from .._compat import flax_nnx
 from .._core.diff import Comparison
 from .._core.rules import holds
-from .._core.trees import by_ending, by_path, key_name
+from .._core.trees import by_ending, by_path
 from .._core.types import FLOAT16, DType, Leaf, Optimizer, dtype_of, is_half, is_inexact
 from .._report.errors import warn_precision
 from .._report.formatting import join_truncated
@@ -110,7 +110,7 @@ def warn_of_widened_leaves(paths: list[KeyPath], options: Options) -> None:
             f"keeps these leaves in {options.compute_dtype}, so no memory is saved. Remove the "
             "optimizer's own option (such as mu_dtype or accumulator_dtype), which rounds to the "
             "nearest value, and name the field in store, as in "
-            f"store={{{_field_name(paths[0])!r}: jnp.bfloat16}}."
+            f"store={{{field_name(paths[0]) or 'mu'!r}: jnp.bfloat16}}."
         )
 
 
@@ -121,8 +121,9 @@ def warn_of_accumulators(state: PyTree, selection: Selection, options: Options) 
     paths = [place.keys for place in places if selection.formats.get(place.keys) == "bfloat16"]
     if paths:
         warn_precision(
-            f"gradients are accumulated in bfloat16 with rounding to the nearest value: "
-            f'{_names("state", paths)}. Later gradients would round away. Pass rounding="stochastic".'
+            "gradients are accumulated in bfloat16 with rounding to the nearest value: "
+            f"{_names('state', paths)}. Later gradients would round away. Pass "
+            'rounding="stochastic".'
         )
 
 
@@ -152,9 +153,9 @@ def warn_of_unshardable_scales(state: PyTree, floats: PyTree) -> None:
             paths.append(keys)
     if paths:
         warn_precision(
-            f"int8 state keeps an array of block scales beside the codes of {_names('state', paths)}"
-            ", and it may not fit the sharding of the parameter on this mesh. Use "
-            'state_dtype="8bit", which stores one array with the shape of the parameter.'
+            "int8 state keeps an array of block scales beside the codes of "
+            f"{_names('state', paths)}, and it may not fit the sharding of the parameter on this "
+            'mesh. Use state_dtype="8bit", which stores one array with the shape of the parameter.'
         )
 
 
@@ -195,13 +196,6 @@ def _inherited(known: Known, state: PyTree) -> list[KeyPath]:
     wide_dtypes = known.wide_dtypes_of(state) or [None] * len(leaves)
     pairs = zip(leaves.items(), wide_dtypes, strict=True)
     return [keys for (keys, leaf), wide in pairs if is_half(dtype_of(leaf)) and not is_half(wide)]
-
-
-def _field_name(keys: KeyPath) -> object:
-    """Returns the first field on the path that does not merely hold another optimizer's state."""
-    names = [name for name in map(key_name, keys) if name is not None]
-    fields = [key.name for key in keys if isinstance(key, GetAttrKey) and key.name not in NESTING]
-    return next(iter(fields or names), "mu")
 
 
 def _names(root: str, paths: Iterable[KeyPath]) -> str:

@@ -37,9 +37,8 @@ class Enclosure(NamedTuple):
 
     def in_model_dtypes(self, params: PyTree) -> PyTree:
         """Casts promoted weights back to half precision, which loses nothing."""
-        model = by_path(self.model)
-        half = {keys: dtype for keys, x in model.items() if is_half(dtype := dtype_of(x))}
-        promoted = {keys: x for keys, x in by_path(params).items() if keys in half} if half else {}
+        half = {keys: x.dtype for keys, x in by_path(self.model).items() if is_half(dtype_of(x))}
+        promoted = {keys: x for keys, x in by_path(params).items() if keys in half}
         return with_leaves(params, {keys: astype(x, half[keys]) for keys, x in promoted.items()})
 
 

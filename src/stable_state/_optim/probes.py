@@ -69,7 +69,7 @@ _known: dict[tuple[int, ...], tuple[Known, list[weakref.ref[Any]]]] = {}
 
 
 def known_about(tx: Optimizer) -> Known:
-    owners = [getattr(method, "__self__", method) for method in (tx.init, tx.update)]
+    owners: list[object] = [getattr(method, "__self__", method) for method in (tx.init, tx.update)]
     if not all(type(owner).__weakrefoffset__ for owner in owners):
         return Known(Masks.of(tx))
     key, forget = tuple(map(id, owners)), _known.pop

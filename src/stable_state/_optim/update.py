@@ -34,7 +34,7 @@ def update_state(
     tx: Optimizer,
     options: Options,
     grads: PyTree,
-    state: optax.OptState,
+    state: PyTree,
     params: PyTree,
     args: tuple[object, ...],
     extra: dict[str, PyTree],
@@ -73,6 +73,7 @@ def update_state(
     _report_drift(result, requested_call, accepted_call, is_offloaded=bool(memory_spaces))
     updates, inner = _enforce_types(result, decoded_call, accepted_call, narrow)
     if options.protects_weights:
+        assert noise is not None
         updates, residuals = _protected(updates, params, residuals, noise, options)
     # Codes are never rounded to the nearest, because `Options` refuses that combination.
     stored = narrow.encode(inner, noise if options.rounding == "stochastic" else None)

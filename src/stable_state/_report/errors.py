@@ -33,6 +33,10 @@ class DriftError(TypeError):
         self.drifts = tuple(drifts)
 
 
+class DriftOverflowError(DriftError, OverflowError):
+    """A Python integer does not fit the dtype of its leaf. JAX raises `OverflowError` for this."""
+
+
 class DriftWarning(UserWarning):
     """A type changed, and the program went on.
 
