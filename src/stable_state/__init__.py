@@ -1,4 +1,4 @@
-"""Optimizer state and loop carries that keep their types."""
+"""Optimizer state and loop carries that keep their types, and half-precision training for optax."""
 
 from . import testing
 from ._cast.like import cast_like

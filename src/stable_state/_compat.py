@@ -1,4 +1,8 @@
-"""The only module that knows how JAX versions differ, or what JAX calls its internals."""
+"""Differences between JAX versions, and the names that JAX uses internally.
+
+JAX does not promise the names of its primitives, their parameters or its functions. They are
+gathered here so that a new release of JAX can be checked against one file.
+"""
 
 import contextlib
 import contextvars
@@ -22,7 +26,7 @@ PyTreeDef: TypeAlias = jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidT
 
 
 def _newest(*names: str) -> Any:
-    """The first of these dotted names that the installed JAX has."""
+    """Returns the first of these dotted names that the installed JAX has, or `None`."""
     for name in names:
         module, _, attribute = name.rpartition(".")
         with contextlib.suppress(ImportError, AttributeError):
@@ -43,7 +47,7 @@ _make_user_context = _newest("jax.make_user_context")
 
 
 class AxisMarks(NamedTuple):
-    """How a value relates to the mesh axes that none of its dimensions is split over."""
+    """The mesh axes over which a value is varying, reduced or unreduced."""
 
     varying: Axes = frozenset()
     reduced: Axes = frozenset()
@@ -56,7 +60,7 @@ def varying_axes(aval: Any) -> Axes:
 
 
 def axis_marks(aval: ShapedArray) -> AxisMarks:
-    """Those of explicit axes and of `shard_map`'s manual axes, together."""
+    """Returns the marks of explicit axes and of `shard_map`'s manual axes together."""
     holders = aval.sharding.spec, getattr(aval, "manual_axis_type", None)
     reduced, unreduced = (
         frozenset(axis for holder in holders for axis in getattr(holder, name, None) or ())
@@ -71,7 +75,7 @@ def partitions(spec: PartitionSpec) -> tuple[Hashable, ...]:
 
 
 def reduction_keywords(marks: AxisMarks, among: Iterable[Hashable]) -> dict[str, Any]:
-    """The keywords that mark a `PartitionSpec` as reduced or unreduced over these axes."""
+    """Returns the keywords that mark a `PartitionSpec` as reduced or unreduced on these axes."""
     keywords = {name: getattr(marks, name).intersection(among) for name in ("reduced", "unreduced")}
     if keywords["unreduced"]:
         keywords["unreduced_kind"] = marks.unreduced_kind
@@ -79,7 +83,7 @@ def reduction_keywords(marks: AxisMarks, among: Iterable[Hashable]) -> dict[str,
 
 
 def manual_keywords(marks: AxisMarks, manual: Iterable[Hashable]) -> dict[str, Any]:
-    """The keyword that gives a `ShapeDtypeStruct` these marks on `shard_map`'s axes."""
+    """Returns the keywords that give a `ShapeDtypeStruct` these marks in `shard_map`."""
     reductions = reduction_keywords(marks, manual)
     if not marks.varying and not reductions:
         return {}
@@ -89,11 +93,10 @@ def manual_keywords(marks: AxisMarks, manual: Iterable[Hashable]) -> dict[str, A
 
 
 def typeof(value: object) -> AbstractValue:
-    """`jax.typeof`, which in older JAX drops the varying axes of a `ShapeDtypeStruct`."""
+    """Like `jax.typeof`, but it keeps the varying axes of a `ShapeDtypeStruct` in older JAX too."""
     aval = jax.typeof(value)
-    if not _ManualAxisType and (varying := getattr(value, "vma", None)):
-        return aval.update(vma=frozenset(varying))
-    return aval
+    varying = None if _ManualAxisType else getattr(value, "vma", None)
+    return aval.update(vma=frozenset(varying)) if varying else aval
 
 
 def make_varying(x: Array, axes: Axes) -> Array:
@@ -102,7 +105,7 @@ def make_varying(x: Array, axes: Axes) -> Array:
 
 
 def memory_space(aval: object) -> str:
-    """`"device"` or `"host"`. In older JAX it is no part of the type."""
+    """Returns `"device"` or `"host"`. Older JAX does not keep this in the type."""
     space = getattr(aval, "memory_space", None)
     return "device" if space is None or space is _Space.Device else space.name.lower()
 
@@ -112,13 +115,13 @@ def to_memory_space(x: Array, space: str) -> Array:
 
 
 def explicit_layout(aval: ShapedArray) -> Hashable:
-    """The layout that newer JAX can put in a type, or `None` if the compiler chooses."""
+    """Returns the layout in the type, or `None` if the compiler is free to choose it."""
     layout = getattr(aval, "layout", None)
     return layout if hasattr(layout, "major_to_minor") else None
 
 
 def axis_order(x: Any) -> tuple[int, ...] | None:
-    """The order in which the axes of a concrete or abstract array lie in memory, if it has one."""
+    """Returns the order of the array's axes in memory, or `None` if that is not known."""
     if not isinstance(x.dtype, np.dtype):
         return None
     held = x.format
@@ -139,16 +142,21 @@ def any_staged(leaves: Iterable[object]) -> bool:
 
 
 def inlined_jit(function: Callable[..., object]) -> jax.stages.Wrapped:
-    """A `jit` whose equations are spliced into the enclosing jaxpr."""
+    """Returns a `jit` whose equations are inserted into the enclosing jaxpr."""
     return jax.jit(function, inline=_Inline.JAX_EARLY if _Inline else True)
 
 
 class TracingFlag:
-    """A setting that changes what is traced, and so is part of `jit`'s cache key."""
+    """A setting that changes what our code traces.
+
+    A context variable carries it through the user's code. That alone is not enough, because context
+    variables are not part of `jit`'s cache key: a function that was traced under one value would be
+    reused under another. So the value is also put where JAX's caches see it.
+    """
 
     def __init__(self) -> None:
         self._value = contextvars.ContextVar("flag", default="")
-        # Older JAX has no user context, but it keys its caches on this metadata too.
+        # Older JAX has no user context, but XLA metadata is also part of its cache keys.
         self._cache_key = (
             _make_user_context("") if _make_user_context else lambda v: set_xla_metadata(caller=v)
         )
@@ -187,12 +195,12 @@ def recompiles_with_profiles() -> bool:
 
 # Jaxprs
 
-# Primitives that hand on their one operand's value.
+# These primitives return the value of their operand, in another type or shape.
 COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "pvary", "reshard", "copy"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-# The functions through which a user asks for a dtype.
+# A user asks for a dtype through one of these functions.
 CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
-# Predicates and indices choose among values, and have no say in the result's type.
+# Only these operands determine the result's type. The others are predicates or indices.
 VALUE_OPERANDS = {
     "select_n": slice(1, None),
     "gather": slice(1),
@@ -203,7 +211,11 @@ VALUE_OPERANDS = {
 
 
 class Loop(NamedTuple):
-    """Of an equation's operands, `skipped` do not reach the body; constants and carry follow."""
+    """The body of a loop equation, and how its operands are divided.
+
+    The first `skipped` operands do not reach the body. The constants and then the carry follow
+    them.
+    """
 
     body: Jaxpr
     skipped: int
@@ -230,9 +242,9 @@ def loop_of(eqn: JaxprEqn) -> Loop | None:
 
 
 def callee_of(eqn: JaxprEqn) -> Jaxpr | None:
-    """The body of a plain call: `jit`, `checkpoint`, `shard_map` or a custom derivative."""
+    """Returns the body of a plain call: `jit`, `checkpoint`, `shard_map` or a custom derivative."""
     if eqn.primitive.name.startswith(("scatter", "reduce", "pallas")):
-        return None  # their jaxpr combines elements or blocks; it is not the operation
+        return None  # Their jaxpr works on single elements or blocks, not on the operands.
     for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
         body = _opened(eqn.params.get(name))
         if hasattr(body, "invars") and (
@@ -258,7 +270,7 @@ def begins_a_trace(function_name: str) -> bool:
 
 
 def refusing_control_flow(names: list[str]) -> str | None:
-    """Which `lax` function raised over a mismatch, given JAX's own frames, outermost first."""
+    """Names the `lax` function that raised over a type mismatch, given JAX's frames."""
     if {"_check_carry_type", "_check_branch_outputs", "_check_tree_and_avals"}.isdisjoint(names):
         return None
     public = {"scan", "while_loop", "fori_loop", "cond", "switch"}
@@ -269,5 +281,5 @@ def refusing_control_flow(names: list[str]) -> str | None:
 
 
 def flax_nnx() -> ModuleType | None:
-    """Flax is no dependency: its objects can only turn up once the user has imported it."""
+    """Returns `flax.nnx` if the user has imported it. Otherwise none of its objects can exist."""
     return sys.modules.get("flax.nnx")

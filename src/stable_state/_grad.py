@@ -1,4 +1,4 @@
-"""Gradients in the containers and dtypes of their arguments."""
+"""`grad` and `value_and_grad`, which take any pytree and keep the dtypes of its leaves."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -51,11 +51,29 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
     integers: Integers = "skip",
     **jax_keywords: Any,
 ) -> Callable[..., tuple[PyTree, PyTree]]:
-    """Like `grad`, but returns `(value, gradient)`, or `((value, aux), gradient)`.
+    """Like `grad`, but the function also returns the loss.
 
-    >>> value, gradient = ss.value_and_grad(lambda w: w * w)(jnp.bfloat16(3))
-    >>> value, gradient
-    (Array(9, dtype=bfloat16), Array(6, dtype=bfloat16))
+    Args:
+        fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux=True`.
+        argnums: The position of the argument to differentiate, or a sequence of positions.
+        has_aux: Whether `fun` returns a second value. It may hold leaves that are not arrays.
+        holomorphic: As in `jax.grad`.
+        allow_int: As in `jax.grad`.
+        reduce_axes: As in `jax.grad`.
+        integers: `"skip"` gives integer leaves a gradient of `None`. `"lift"` differentiates them
+            as floats, in the dtype of the loss.
+        **jax_keywords: Any other keywords that your version of `jax.grad` takes.
+
+    Returns:
+        A function that returns `(loss, gradient)`, or `((loss, aux), gradient)` with
+        `has_aux=True`.
+
+    Raises:
+        TypeError: If `argnums` is invalid, or the output of `fun` does not match `has_aux`.
+
+    Examples:
+        >>> ss.value_and_grad(lambda w: w * w)(jnp.bfloat16(3))
+        (Array(9, dtype=bfloat16), Array(6, dtype=bfloat16))
     """
     check_callable("fun", fun)
     check_choice("integers", integers, "skip", "lift")
@@ -64,7 +82,7 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         raise TypeError(f"argnums must be an integer or a sequence of them, not {argnums!r}")
     jax_keywords |= {"holomorphic": holomorphic, "allow_int": allow_int, "reduce_axes": reduce_axes}
     differentiate = functools.partial(jax.value_and_grad, has_aux=True, **jax_keywords)
-    differentiate(fun)  # JAX's verdict on its keywords comes now, as it would bare
+    differentiate(fun)  # JAX checks its keywords here, as early as `jax.grad` would.
     warned: set[KeyPath] = set()
 
     @functools.wraps(fun, updated=())
@@ -74,7 +92,7 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         items, treedef = jax.tree.flatten_with_path(arguments)
         leaves = [leaf for _, leaf in items]
         _warn_of_trained_floats(floats_in_own_modules(arguments), warned)
-        around_jax = []  # the aux's structure and non-array leaves
+        around_jax = []  # The parts of `aux` that JAX cannot return are passed out in this.
 
         def loss(primals: dict[int, Leaf]) -> tuple[Leaf, dict[int, Array]]:
             filled = treedef.unflatten([primals.get(i, x) for i, x in enumerate(leaves)])
@@ -89,14 +107,14 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         kinds = {i: kind_of(dtype_of(x)) for i, x in enumerate(leaves) if i not in settings}
         numeric = {i: leaves[i] for i, kind in kinds.items() if kind != Kind.OPAQUE}
         primals = {i: x for i, x in numeric.items() if allow_int or kinds[i] >= Kind.FLOAT}
-        whole = {i: x for i, x in numeric.items() if kinds[i] == Kind.INT}
-        if integers == "lift" and whole:
-            dtype = _float_dtype(trace(loss, primals | whole).result[0])
-            _warn_if_rounded({_name(items[i][0]): x for i, x in whole.items()}, dtype)
-            primals |= recast(whole, lambda *_: dtype)
+        lifted = {i: x for i, x in numeric.items() if kinds[i] == Kind.INT}
+        if integers == "lift" and lifted:
+            dtype = _float_dtype(trace(loss, primals | lifted).result[0])
+            _warn_if_rounded({_name(items[i][0]): x for i, x in lifted.items()}, dtype)
+            primals |= recast(lifted, lambda *_: dtype)
         (value, arrays), result = differentiate(loss)(primals)
         grads, *logs = result if jax_keywords.get("with_logs") else (result,)
-        grads = floats_like(grads, primals)  # JAX does not check what a `custom_vjp` returns
+        grads = floats_like(grads, primals)  # A `custom_vjp` may return any dtype.
         trees = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
         if has_aux:
             structure, others = around_jax
@@ -135,22 +153,32 @@ def grad(  # pyright: ignore[reportInconsistentOverload]
     integers: Integers = "skip",
     **jax_keywords: Any,
 ) -> Callable[..., PyTree]:
-    """`jax.grad` for any pytree, with each float's gradient in that float's dtype.
+    """Like `jax.grad`, but for any pytree. Each gradient has the dtype of its own leaf.
 
-    Leaves that cannot be differentiated (booleans, keys, functions, strings) get `None`, and
-    so do the settings of Equinox's layers, such as a dropout rate.
+    Leaves that cannot be differentiated, such as booleans, keys, functions and strings, get `None`.
+    So do the Python numbers in Equinox's layers, such as a dropout rate.
 
     Args:
-        fun: Returns a scalar loss, or `(loss, aux)` with `has_aux=True`.
-        argnums: The argument, or arguments, to differentiate.
-        has_aux: Whether to return `(gradient, aux)`.
-        holomorphic, allow_int, reduce_axes, jax_keywords: As in `jax.grad`.
-        integers: `"skip"` gives integer leaves `None`. `"lift"` differentiates them in the
-            float dtype of the loss.
+        fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux=True`.
+        argnums: The position of the argument to differentiate, or a sequence of positions.
+        has_aux: Whether `fun` returns a second value. It may hold leaves that are not arrays.
+        holomorphic: As in `jax.grad`.
+        allow_int: As in `jax.grad`.
+        reduce_axes: As in `jax.grad`.
+        integers: `"skip"` gives integer leaves a gradient of `None`. `"lift"` differentiates them
+            as floats, in the dtype of the loss.
+        **jax_keywords: Any other keywords that your version of `jax.grad` takes.
 
-    >>> loss = lambda p: jnp.sum(p["n"] * p["w"])
-    >>> ss.grad(loss)({"n": jnp.array([2]), "w": jnp.array([0.5])})
-    {'n': None, 'w': Array([2.], dtype=float32)}
+    Returns:
+        A function that returns the gradient, or `(gradient, aux)` with `has_aux=True`.
+
+    Raises:
+        TypeError: If `argnums` is invalid, or the output of `fun` does not match `has_aux`.
+
+    Examples:
+        >>> loss = lambda p: jnp.sum(p["n"] * p["w"])
+        >>> ss.grad(loss)({"n": jnp.array([2]), "w": jnp.array([0.5])})
+        {'n': None, 'w': Array([2.], dtype=float32)}
     """
     options = argnums, has_aux, holomorphic, allow_int, reduce_axes
     both = value_and_grad(fun, *options, integers=integers, **jax_keywords)
@@ -193,20 +221,21 @@ def _warn_of_trained_floats(paths: list[KeyPath], warned: set[KeyPath]) -> None:
         message = (
             f"a Python float in a module gets a gradient, and will be trained: "
             f"{join_truncated(list(map(_name, paths)), 5)}. equinox.filter_grad would give it "
-            "none. Make a setting a static field, with equinox.field(static=True), and a "
-            "parameter an array."
+            "none. If it is a setting, declare it with equinox.field(static=True). If it is a "
+            "parameter, make it an array."
         )
         warn(DriftWarning(message, drifts))
 
 
 def _warn_if_rounded(integers: dict[str, Leaf], dtype: DType) -> None:
     def rounded(x: Leaf) -> bool:
-        if isinstance(x, Tracer):  # values unknown: half precision runs out at a few hundred
+        if isinstance(x, Tracer):  # Half precision holds integers only up to a few hundred.
             return is_half(dtype) and x.dtype.itemsize > 1
         with jax.ensure_compile_time_eval():
             return bool(jnp.any(jnp.asarray(x).astype(dtype).astype(dtype_of(x)) != x))
 
-    if names := [name for name, x in integers.items() if rounded(x)]:
+    names = [name for name, x in integers.items() if rounded(x)]
+    if names:
         warn_precision(
             f'integers="lift" rounds {join_truncated(names, 5)} to {dtype}, the dtype of the loss, '
             "which does not hold every such integer. Return the loss in a wider float."

@@ -1,4 +1,4 @@
-"""Pickles of format 1 name this module, so it has to stay."""
+"""Pickles from version 0.1 refer to `StochasticState` by this module name, so it has to stay."""
 
 from ._codecs.storage import StochasticState
 

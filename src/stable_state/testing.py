@@ -1,4 +1,4 @@
-"""Assertions for test suites. They need no test framework."""
+"""Assertions for test suites. They work with any test framework."""
 
 from collections.abc import Callable
 
@@ -24,10 +24,20 @@ def assert_carry_invariant(
 ) -> None:
     """Asserts that `step` returns exactly the types of `carry`, weak types included.
 
-    Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s will do. `args` and
-    `kwargs` go to the step, and may be static.
+    Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s can stand in for arrays.
 
-    >>> ss.testing.assert_carry_invariant(lambda w: w / 2, jnp.ones(3))
+    Args:
+        step: A function from `(carry, *args, **kwargs)` to the next carry.
+        carry: The initial carry.
+        *args: The other arguments of `step`. They need not be arrays.
+        has_aux: Whether `step` returns `(carry, aux)`.
+        **kwargs: The keyword arguments of `step`.
+
+    Raises:
+        AssertionError: If a leaf changes. The message names it, and the line that changed it.
+
+    Examples:
+        >>> ss.testing.assert_carry_invariant(lambda w: w / 2, jnp.ones(3))
     """
     __tracebackhide__ = True
     check_callable("step", step)
@@ -41,12 +51,22 @@ def assert_state_invariant(
     grads: PyTree = None,
     **extra_args: PyTree,
 ) -> None:
-    """Asserts that `tx.update` returns exactly the types that `tx.init(params)` made.
+    """Asserts that `tx.update` returns exactly the types that `tx.init` made.
 
-    Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s will do. `grads`
-    defaults to the types of the float parameters, and `extra_args` go to `update`.
+    Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s can stand in for arrays.
 
-    >>> ss.testing.assert_state_invariant(optax.adam(0.1), {"w": jnp.ones(3)})
+    Args:
+        tx: The optimizer.
+        params: The parameters.
+        grads: The gradients. By default they have the types of the float parameters.
+        **extra_args: Extra arguments for `update`, such as `value`.
+
+    Raises:
+        AssertionError: If a leaf of the state changes. The message names it, and the line that
+            changed it.
+
+    Examples:
+        >>> ss.testing.assert_state_invariant(optax.adam(0.1), {"w": jnp.ones(3)})
     """
     __tracebackhide__ = True
     check_optimizer(tx)
@@ -60,7 +80,7 @@ def assert_state_invariant(
         return default_grads(params) if grads is None else grads, params, arrays
 
     def find() -> Explanation:
-        # `optax.apply_updates` keeps each parameter's dtype, but makes it strong.
+        # The second step gets the result of `optax.apply_updates`, which is strongly typed.
         applied = trace(made_strong, params).result
         state = trace(tx.init, params).result
         names = ("state", "grads", "params", "extra_args")
@@ -78,13 +98,25 @@ def assert_compiles_once(
     steps: int = 3,
     **kwargs: PyTree,
 ) -> None:
-    """Runs `steps` jitted steps, and asserts that only the first one compiles.
+    """Runs several jitted steps, and asserts that only the first one compiles.
 
-    A failure names the leaves and the cause: dtype, weak type, shape or placement. If
-    `step` is already jitted or compiled it runs as it is, on copies, so donation consumes
-    nothing. `args` and `kwargs` go to the step, and may be static.
+    If `step` is already jitted or compiled, it runs as it is. It is given copies of the arrays, so
+    it may donate them.
 
-    >>> ss.testing.assert_compiles_once(lambda w: w / 2, jnp.ones(3))
+    Args:
+        step: A function from `(carry, *args, **kwargs)` to the next carry.
+        carry: The initial carry, with real arrays.
+        *args: The other arguments of `step`. They need not be arrays.
+        has_aux: Whether `step` returns `(carry, aux)`.
+        steps: How many steps to run. It must be at least 2.
+        **kwargs: The keyword arguments of `step`.
+
+    Raises:
+        AssertionError: If a later step compiles. The message names the leaves, and says whether
+            their dtype, weak type, shape or placement changed.
+
+    Examples:
+        >>> ss.testing.assert_compiles_once(lambda w: w / 2, jnp.ones(3))
     """
     __tracebackhide__ = True
     check_callable("step", step)
@@ -111,7 +143,8 @@ def _fail_on(subject: str, find: Callable[[], Explanation]) -> None:
         raise AssertionError(str(error)) from None
     if found.refused:
         raise AssertionError(str(found.refused))
-    if records := found.records:
+    records = found.records
+    if records:
         message = listing(changed_in(subject, len(records)), records[:MOST_LISTED], len(records))
         raise AssertionError("\n\n".join([message, *watch_hint(records)]))
 

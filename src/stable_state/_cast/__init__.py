@@ -1,1 +1,1 @@
-"""Giving values another type: the operations on one leaf, and `enforce` for whole trees."""
+"""Casting leaves and trees to other types, and checking or rounding their values on the way."""

@@ -1,4 +1,4 @@
-"""Holding trees to the types that they should have."""
+"""Casting whole trees to the types that they should have."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def enforce(
     replay: Replay | None = None,
     check_values: bool = False,
 ) -> list[PyTree]:
-    """Returns each compared tree in the types it should have, or raises one `DriftError`."""
+    """Casts each compared tree back to its old types, or raises one `DriftError` for them all."""
     report(comparisons, subject, on_drift, replay)
     trees = []
     for comparison in comparisons:
@@ -74,12 +74,13 @@ def _cast_back(comparison: Comparison, change: Change) -> Leaf:
 def report(
     comparisons: Sequence[Comparison], subject: str, on_drift: OnDrift, replay: Replay | None
 ) -> None:
-    """Raises or warns as `on_drift` asks, and repairs nothing."""
+    """Raises or warns as `on_drift` asks, without casting anything."""
     if any(map(is_refused, comparisons)) or (
         on_drift == "raise" and any(map(repairs, comparisons))
     ):
         raise drift_error(subject, _drifts(comparisons), replay)
-    if on_drift == "warn" and (drifts := _drifts(comparisons)):
+    drifts = _drifts(comparisons) if on_drift == "warn" else []
+    if drifts:
         warn(DriftWarning(drift_message(subject, drifts, replay, ", and was cast back"), drifts))
 
 
@@ -102,7 +103,7 @@ Choose = Callable[[int, DType], DType | None]
 
 
 def with_dtypes(tree: PyTree, choose: Choose, root: str = "") -> Comparison:
-    """Compares `tree` with itself in the dtypes that `choose(position, dtype)` picks."""
+    """Compares `tree` with a copy that has the dtypes from `choose(position, dtype)`."""
     leaves, treedef = jax.tree.flatten(tree)
     changes = []
     for position, leaf in enumerate(leaves):
@@ -145,7 +146,7 @@ def made_strong(tree: PyTree) -> PyTree:
 
 
 def floats_like(tree: PyTree, like: PyTree) -> PyTree:
-    """Gives floats the widths that they have in `like`, if that is a tree of the same form."""
+    """Gives each float the dtype that it has in `like`, if the trees have the same shapes."""
     if not same_form(tree, like):
         return tree
     leaves = jax.tree.leaves(like)
@@ -158,7 +159,7 @@ def floats_like(tree: PyTree, like: PyTree) -> PyTree:
 
 
 def same_form(a: PyTree, b: PyTree) -> bool:
-    """Whether two trees have one structure and the same shapes."""
+    """Whether two trees have the same structure and the same shapes."""
     (a_leaves, a_treedef), (b_leaves, b_treedef) = jax.tree.flatten(a), jax.tree.flatten(b)
     return a_treedef == b_treedef and all(
         getattr(x, "shape", ()) == getattr(y, "shape", ())

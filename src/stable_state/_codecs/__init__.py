@@ -1,1 +1,1 @@
-"""How optimizer state and weights are stored, and which leaves can bear narrow storage."""
+"""The formats that optimizer state and weights are stored in, and the choice among them."""

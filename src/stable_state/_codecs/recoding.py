@@ -43,7 +43,7 @@ def plain_state(state: PyTree) -> PyTree:
 
     Returns:
         The tree that the bare optimizer would have. State that `stabilize` did not wrap is
-            returned unchanged.
+        returned unchanged.
 
     Raises:
         DriftError: If one-byte codes in `state` were cast or used in arithmetic.

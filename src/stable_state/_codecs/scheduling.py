@@ -31,12 +31,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, PyTree
 
-from stable_state._compat import PyTreeDef
-from stable_state._core.types import BFLOAT16
-
-from .._compat import any_staged
+from .._compat import PyTreeDef, any_staged
 from .._core.trees import by_ending, by_path
-from .._core.types import Kind, Leaf, type_of
+from .._core.types import BFLOAT16, Kind, Leaf, type_of
 from .storage import Stored, array_of, decode_to_bfloat16, is_encoded, is_unit
 
 _SMALLEST = 1 << 16  # For an array with fewer elements, a copy is cheaper than a `cond`.

@@ -73,8 +73,10 @@ class Preferences(NamedTuple):
         formats: list[Format] = []
         if not callable(self.store):
             formats.extend(entry[1] for entry in self.store if entry[0] in names)
-        elif (dtype := self.store(keys, leaf)) is not None:
-            formats.append(parse_format(dtype, f"store's result for state{keystr(keys)}"))
+        else:
+            dtype = self.store(keys, leaf)
+            if dtype is not None:
+                formats.append(parse_format(dtype, f"store's result for state{keystr(keys)}"))
         wide = self.keep_wide
         if wide(keys, leaf) if callable(wide) else not names.isdisjoint(wide):
             formats.append("wide")

@@ -1,1 +1,1 @@
-"""Drop-in loops and branches, `stabilize_step` and `settle`."""
+"""The drop-in loops and branches, and `settle`."""

@@ -3,8 +3,9 @@
 `lax` is called first, so branches that agree give the same program. If it refuses them, we read
 each branch's output types, and call it again with branches that convert their outputs.
 
-The user's function is still traced only once, because all three passes call it through one `jit`,
-which is inlined. Otherwise an if-elif chain would be traced 3**depth times.
+The user's function is still traced only once, because all three passes evaluate one jaxpr, which
+JAX caches. Otherwise an if-elif chain would be traced 3**depth times. An inlined `jit` would do the
+same, but it forgets the source line of each operation.
 """
 
 import functools
@@ -14,11 +15,12 @@ from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import ArrayLike, Int, PyTree
 
 from .._cast.checks import Checks, add_check, deferring_checks, is_lost, raise_if_broken
 from .._cast.leaves import widen
-from .._compat import inlined_jit, jit_is_disabled, make_varying
+from .._compat import jit_is_disabled, make_varying
 from .._core.tracing import Failure, attempt
 from .._core.types import Kind, Leaf, as_operand, kind_of, type_of
 from .._report.errors import check_callable, check_choice
@@ -169,7 +171,17 @@ class _Branch:
     """The forms of one branch that JAX traces. They are kept, so that JAX can reuse its traces."""
 
     def __init__(self, get_function: GetFunction) -> None:
-        self.traced_once = once = inlined_jit(lambda *operands: _call(get_function, operands))
+        def call(*operands: PyTree) -> tuple[PyTree, Checks]:
+            return _call(get_function, operands)
+
+        def once(*operands: PyTree) -> tuple[PyTree, Checks]:
+            if jit_is_disabled():
+                return call(*operands)
+            jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(*operands)
+            outputs = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(operands))
+            return jax.tree.structure(shapes).unflatten(outputs)
+
+        self.traced_once = once
         self.surveyed = lambda *operands: survey(lambda: once(*operands), get_function())
         self.converting = functools.cache(
             lambda conversion: lambda *operands: _converted(conversion, *once(*operands))

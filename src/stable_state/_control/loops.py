@@ -246,9 +246,6 @@ def _fori_body(get: GetFunction, policy: _Policy) -> Function:
     return lambda i, carry: body(carry, i)[0]
 
 
-jax.tree_util.register_dataclass(Unsettled, data_fields=[], meta_fields=["targets"])
-
-
 def _run(loop: Callable[[PyTree], T], init: PyTree, policy: _Policy) -> T:
     """Calls `loop` on the packed initial carry, and widens that until the body accepts it."""
     packed, settings = pack(init, as_carry=True), frozenset()
@@ -329,13 +326,13 @@ class _Body:
         elif jit_is_disabled():  # `lax` runs a Python loop, which promotes nothing.
             if self._on_drift != "raise":
                 comparison = comparison.retarget(lambda c: join_varying(c.before, c.after))
-            return self._guard.hold_loosely(comparison, replay, began_weak)
+            return self._guard.cast_back_or_promote(comparison, replay, began_weak)
         elif _lax_will_promote(comparison, leaves, began_weak):
             return new
         else:
             wider = {} if self._on_drift == "raise" else _promoted_targets(comparison, began_weak)
         if not wider:
-            return self._guard.hold(comparison, replay)
+            return self._guard.cast_back(comparison, replay)
         if self._on_drift == "warn":
             drifts = comparison.drifts([c for c in comparison.changes if c.position in wider])
             hint = ", and is started wider"

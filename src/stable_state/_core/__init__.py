@@ -1,1 +1,1 @@
-"""What a leaf's type is, how two trees differ, and which differences can be repaired."""
+"""The types of leaves, the differences between trees, and the rules for repairing them."""

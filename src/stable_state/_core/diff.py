@@ -1,4 +1,4 @@
-"""Two trees to `Drift` records."""
+"""Comparing the types and structures of two trees."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from .._compat import PyTreeDef
 from .trees import one_level, paths_at
 from .types import Leaf, LeafType, aval_of, is_traceable, type_of
 
-# Each way in which a type can change, gravest first, and the part of the type that shows it.
+# The parts of a type that can change, with the most important first.
 ASPECTS: dict[str, Callable[[LeafType], object]] = {
     "dtype": lambda t: t.dtype,
     "shape": lambda t: t.shape,
@@ -39,14 +39,15 @@ class Drift:
     """One place where two trees differ.
 
     Attributes:
-        keys: The place, as `jax.tree_util` key entries. `path` spells it out.
-        before: The type of an array leaf (`.shape`, `.dtype`, `.weak_type`), or a short
-            description of anything else.
-        after: Likewise.
-        changes: Some of `"dtype"`, `"weak_type"`, `"shape"`, `"sharding"`, `"varying"`,
-            `"reduced"`, `"unreduced"`, `"memory_space"` and `"layout"`; or one of
-            `"structure"`, `"static"` (a non-array leaf) and `"placement"`.
-        root: What the tree is called in messages, such as `"carry"`.
+        keys: The path, as `jax.tree_util` key entries. `path` gives it as text.
+        before: The `LeafType` of the first tree's leaf, or a short description if it is not an
+            array.
+        after: The same for the second tree.
+        changes: What differs. For arrays these are some of `"dtype"`, `"weak_type"`, `"shape"`,
+            `"sharding"`, `"varying"`, `"reduced"`, `"unreduced"`, `"memory_space"` and `"layout"`.
+            Otherwise it is `"structure"`, `"placement"`, or `"static"` for a leaf that is not an
+            array.
+        root: The name of the tree in messages, such as `"carry"`.
     """
 
     keys: KeyPath
@@ -57,6 +58,7 @@ class Drift:
 
     @property
     def path(self) -> str:
+        """The path as text, such as `carry['count']`."""
         return self.root + jtu.keystr(self.keys)
 
     @property
@@ -69,7 +71,7 @@ class Drift:
 
 
 class Change(NamedTuple):
-    """An array leaf whose type differs, by its position among the flattened leaves."""
+    """An array whose type differs, and its position among the flattened leaves."""
 
     position: int
     before: LeafType
@@ -80,13 +82,16 @@ class Change(NamedTuple):
 class Comparison:
     """A flattened tree, and how it differs from the tree that it should match.
 
-    Paths cost more than types, so they are worked out only when `drifts` is called.
+    Paths are slow to compute for large trees, so only `drifts` computes them.
+
+    Attributes:
+        changes: The arrays whose type differs, if the two trees have the same structure.
+        mismatches: Every difference, if the structure or a leaf that is not an array differs.
     """
 
     leaves: list[Leaf]
     treedef: PyTreeDef
     changes: list[Change]
-    # Non-empty when the structure or a non-array leaf differs, and then holds every drift.
     mismatches: list[Drift]
     tree: PyTree
     root: str
@@ -101,7 +106,7 @@ class Comparison:
         return [_type_drift(paths[i], old, new, self.root) for i, old, new in changes]
 
     def retarget(self, target: Callable[[Change], LeafType]) -> "Comparison":
-        """The same comparison, with each changed leaf held to `target(change)` instead."""
+        """Returns a comparison in which each changed leaf should have `target(change)`."""
         changes = (Change(c.position, target(c), c.after) for c in self.changes)
         return dataclasses.replace(self, changes=[c for c in changes if differ(c.before, c.after)])
 
@@ -116,13 +121,21 @@ def compare(before: PyTree, after: PyTree, root: str = "") -> Comparison:
 
 
 def diff(before: PyTree, after: PyTree) -> tuple[Drift, ...]:
-    """Lists every place where the type or structure of two trees differs.
+    """Lists every place where two trees differ in type or structure.
 
-    Array values are never compared. Leaves may be arrays, tracers, scalars,
-    `ShapeDtypeStruct`s or non-array objects.
+    The values of arrays are never compared.
 
-    >>> ss.diff({"n": jnp.int32(0), "w": 1.0}, {"n": jnp.float32(0.5), "w": 2.0})
-    (Drift(['n']: int32[] -> float32[]),)
+    Args:
+        before: A tree whose leaves are arrays, tracers, scalars, `ShapeDtypeStruct`s or other
+            objects.
+        after: The tree to compare it with.
+
+    Returns:
+        A `Drift` for each difference. It is empty if `jit` and `lax` see the same types in both.
+
+    Examples:
+        >>> ss.diff({"n": jnp.int32(0), "w": 1.0}, {"n": jnp.float32(0.5), "w": 2.0})
+        (Drift(['n']: int32[] -> float32[]),)
     """
     return tuple(compare(before, after).drifts())
 
@@ -132,7 +145,7 @@ def differ(before: LeafType, after: LeafType) -> bool:
 
 
 def on_other_meshes(a: LeafType, b: LeafType) -> bool:
-    """To JAX a mesh is part of a type if it has explicit axes, and the other type has one."""
+    """Whether both types have a mesh, and JAX tells them apart. That takes explicit axes."""
     if a.mesh is None or b.mesh is None:
         return False
     meshes = a.mesh.abstract_mesh, b.mesh.abstract_mesh
@@ -140,7 +153,7 @@ def on_other_meshes(a: LeafType, b: LeafType) -> bool:
 
 
 def same_static(a: Leaf, b: Leaf) -> bool:
-    if is_traceable(a) and is_traceable(b):  # tokens and refs have types, but no values
+    if is_traceable(a) and is_traceable(b):  # Tokens and refs have types, but no values.
         return a is b or jax.typeof(a) == jax.typeof(b)
     try:
         return a is b or (type(a) is type(b) and bool(a == b))
@@ -149,9 +162,10 @@ def same_static(a: Leaf, b: Leaf) -> bool:
 
 
 def _changes(old_leaves: list[Leaf], new_leaves: list[Leaf]) -> list[Change] | None:
-    """The leaves whose type changed, or `None` if a non-array leaf did."""
+    """Returns the arrays whose type changed, or `None` if any other leaf changed."""
     changes = []
-    # Big trees repeat a few types. Each entry holds its avals, so their ids stay theirs.
+    # Large trees repeat a few types, so results are cached by the ids of the avals. Each entry
+    # keeps its avals alive, so that their ids are not reused.
     seen: dict[tuple[int, int], tuple[LeafType, LeafType, bool, ShapedArray, ShapedArray]] = {}
     for position, (old, new) in enumerate(zip(old_leaves, new_leaves, strict=True)):
         if old is new:
@@ -175,7 +189,7 @@ def _type_drift(keys: KeyPath, before: LeafType, after: LeafType, root: str) -> 
     return Drift(keys, before, after, _aspects(before, after, on_other_meshes(before, after)), root)
 
 
-@functools.lru_cache(maxsize=64)  # big trees repeat a few changes
+@functools.lru_cache(maxsize=64)  # Large trees repeat a few changes.
 def _aspects(before: LeafType, after: LeafType, other_mesh: bool) -> tuple[str, ...]:
     return tuple(
         name
@@ -188,7 +202,7 @@ _ABSENT = object()
 
 
 def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
-    """Descends to the smallest differing subtrees. No recursion, since trees can be deep."""
+    """Yields the smallest subtrees that differ. It does not recurse, since trees can be deep."""
     stack: list[tuple[KeyPath, PyTree, PyTree]] = [((), before, after)]
     while stack:
         keys, old, new = stack.pop()
@@ -237,7 +251,7 @@ def _compare_nodes(
 def _static_fields(
     old: PyTree, new: PyTree, old_def: PyTreeDef, new_def: PyTreeDef
 ) -> tuple[str, str]:
-    """Describes two nodes of one class by the static data in which they differ."""
+    """Describes two nodes of the same class by the static fields in which they differ."""
     names = []
     if dataclasses.is_dataclass(old):
         children = {getattr(key, "name", None) for (key,), _ in one_level(old)[0]}

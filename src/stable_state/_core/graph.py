@@ -1,4 +1,4 @@
-"""A jaxpr as one data-flow graph, with calls, branches and loops opened up."""
+"""A jaxpr as one data-flow graph, with its calls, branches and loops inlined."""
 
 import dataclasses
 
@@ -11,13 +11,17 @@ from .types import Kind, kind_of
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One value. Without `equations` it is an input or constant, or passes its inputs on."""
+    """One value in the graph.
+
+    Attributes:
+        equations: The equation that computes the value, followed by each one that encloses it. It
+            is empty for an input, a constant, or a node that only passes on its inputs.
+        marks: Bit `i` is set if the value is computed from the i-th group given to `Graph.mark`.
+    """
 
     aval: AbstractValue
     inputs: list["Node"]
-    # The equation that computes the value, then each one that encloses it.
     equations: tuple[JaxprEqn, ...] = ()
-    # Bit `i` is set when the value is computed from the i-th group of marked inputs.
     marks: int = 0
 
 
@@ -28,12 +32,12 @@ class Graph:
         self.outputs = self._open(jaxpr, self.inputs, ())
 
     def mark(self, sources: list[list[Node]]) -> None:
-        """Sets bit `i` of `marks` on every value whose magnitude comes from `sources[i]`."""
+        """Sets bit `i` of `marks` on each value that is computed from a node in `sources[i]`."""
         for bit, nodes in enumerate(sources):
             for node in nodes:
                 node.marks |= 1 << bit
         changed = True
-        while changed:  # nodes are in program order, so only loops need a further pass
+        while changed:  # The nodes are in program order, so only loops need a further pass.
             changed = False
             for node in self._nodes:
                 for source in node.inputs:
@@ -61,12 +65,17 @@ class Graph:
 
     def _apply(self, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
         eqn = scope[0]
-        if branches := _compat.branches_of(eqn):
+        branches, loop, body = (
+            _compat.branches_of(eqn),
+            _compat.loop_of(eqn),
+            _compat.callee_of(eqn),
+        )
+        if branches:
             results = [self._open(branch, operands[1:], scope) for branch in branches]
             sources = [list(alternatives) for alternatives in zip(*results, strict=True)]
-        elif loop := _compat.loop_of(eqn):
+        elif loop:
             sources = self._loop(loop, operands[loop.skipped :], scope)
-        elif (body := _compat.callee_of(eqn)) is not None:
+        elif body is not None:
             sources = [[node] for node in self._open(body, operands, scope)]
         else:
             operands = operands[_compat.VALUE_OPERANDS.get(eqn.primitive.name, slice(None))]
@@ -85,6 +94,6 @@ class Graph:
 
 
 def _carries_magnitude(source: Node, node: Node) -> bool:
-    """False where a number turns into a mask, an index or a key."""
+    """Whether `node` still holds a number, and not a mask, index or key made from one."""
     before, after = (kind_of(getattr(n.aval, "dtype", None)) for n in (source, node))
     return after >= min(before, Kind.FLOAT)

@@ -1,4 +1,4 @@
-"""The cast rules: from two types alone, keep, cast or refuse."""
+"""The cast rules, which decide from two types alone whether a change can be undone."""
 
 import dataclasses
 import enum
@@ -30,7 +30,7 @@ class Refusal(enum.Enum):
 
 
 def refusal(before: LeafType, after: LeafType) -> Refusal | None:
-    """Why a value of type `after` cannot be given type `before`, or `None` if it can."""
+    """Returns why a value of type `after` cannot be cast to `before`, or `None` if it can."""
     if before.dtype != after.dtype:
         if Kind.OPAQUE in (before.kind, after.kind):
             return Refusal.OPAQUE
@@ -46,9 +46,10 @@ def refusal(before: LeafType, after: LeafType) -> Refusal | None:
 
 
 def _reduces_alike(before: LeafType, after: LeafType) -> bool:
-    """Resharding can finish a pending sum, and mark or unmark an explicit axis as reduced.
+    """Whether resharding can give `after` the reduced and unreduced axes of `before`.
 
-    In `shard_map` these marks decide which values are summed, which only the user knows.
+    On explicit axes it can finish a pending sum, and add or remove the `reduced` mark. In
+    `shard_map` these marks decide which values get summed, and only the user knows what is right.
     """
     marked = (before.reduced ^ after.reduced) | (before.unreduced ^ after.unreduced)
     if marked & (before.manual_axes | after.manual_axes):
@@ -68,7 +69,10 @@ def refusal_of(drift: Drift) -> Refusal | None:
 
 
 def only_strengthened(before: LeafType | str, after: LeafType | str) -> bool:
-    """A leaf that merely turned strong is kept: weak again, a bf16 operand could narrow it."""
+    """Whether a weak type became strong, and nothing else changed.
+
+    We do not undo that. If the leaf were weak again, a bfloat16 operand could narrow it later.
+    """
     if isinstance(before, str) or isinstance(after, str) or not before.weak_type:
         return False
     return dataclasses.replace(before, weak_type=False) == after
@@ -86,7 +90,7 @@ def broadcasts(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 @functools.cache
 def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` is one of `wide`."""
+    """Whether `wide` can represent every value of `narrow` exactly."""
     kinds = kind_of(wide), kind_of(narrow)
     if wide == narrow or Kind.OPAQUE in kinds or kinds[0] < kinds[1]:
         return wide == narrow
@@ -107,17 +111,16 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 
 def holds_literal(dtype: DType, literal: ArrayLike, *, exactly: bool = False) -> bool:
-    """Whether a number that the user wrote survives in `dtype`.
+    """Whether `dtype` can represent a constant that the user wrote.
 
-    No binary float is `0.1`, so a float is taken to survive wherever it stays in range,
-    unless it is wanted `exactly`.
+    No binary float is exactly 0.1. So unless `exactly` is set, a float need only stay in range.
     """
     value = np.asarray(literal)
     if kind_of(value.dtype) > kind_of(dtype):
         return False
     with np.errstate(all="ignore"):
         cast = value.astype(dtype)
-    if kind_of(value.dtype) < Kind.FLOAT:  # Python compares integers and floats exactly
+    if kind_of(value.dtype) < Kind.FLOAT:  # Python compares integers and floats exactly.
         widest = np.complex128 if kind_of(dtype) >= Kind.FLOAT else object
         return cast.astype(widest).tolist() == value.tolist()
     value, cast = value.astype(np.complex128), cast.astype(np.complex128)
@@ -125,16 +128,16 @@ def holds_literal(dtype: DType, literal: ArrayLike, *, exactly: bool = False) ->
 
 
 def is_coarse(before: LeafType, after: LeafType) -> bool:
-    """Whether casting back rounds a strong value into a float narrower than 32 bits."""
+    """Whether casting back would round a strongly typed value to fewer than 32 bits."""
     return is_half(before.dtype) and not after.weak_type and not holds(before.dtype, after.dtype)
 
 
-# Where JAX's promotion would lose digits, the first of these that does not is taken.
+# If JAX's own promotion would lose digits, we take the first of these dtypes that does not.
 _LADDER = [np.dtype(code) for code in "i2 u2 i4 u4 i8 u8 f4 f8 c8 c16".split()]  # noqa: SIM905
 
 
 class Value(NamedTuple):
-    """What is known of a leaf: its type and, if it is a constant, the constant."""
+    """A leaf's type, and its value if it is a constant."""
 
     type: LeafType
     literal: np.ndarray | None = None
@@ -146,14 +149,14 @@ class Value(NamedTuple):
         return cls(own, np.asarray(leaf) if known else None)
 
     def fits(self, dtype: DType) -> bool:
-        """A weak constant has no dtype of its own to be held, only its value."""
+        """Whether `dtype` can hold this. For a weak constant only the value matters."""
         if self.literal is not None and self.type.weak_type:
             return holds_literal(dtype, self.literal, exactly=is_half(dtype))
         return holds(dtype, self.type.dtype)
 
 
 def promote_types(before: LeafType, after: LeafType) -> LeafType:
-    """`before`, with the dtype and weakness that JAX's promotion gives the two."""
+    """Returns `before`, with the dtype and weak type that JAX's promotion gives the two."""
     if before.dtype == after.dtype:
         return dataclasses.replace(before, weak_type=before.weak_type and after.weak_type)
     if Kind.OPAQUE in (before.kind, after.kind):
@@ -163,16 +166,16 @@ def promote_types(before: LeafType, after: LeafType) -> LeafType:
             dtype, weak_type = jax.dtypes.result_type(
                 _operand(before), _operand(after), return_weak_type_flag=True
             )
-    except ValueError:  # JAX promotes no 8-bit float or 4-bit integer
+    except ValueError:  # JAX refuses to promote 8-bit floats and 4-bit integers.
         dtype, weak_type = max(before, after, key=lambda t: (t.kind, t.dtype.itemsize)).dtype, False
     return dataclasses.replace(before, dtype=jnp.dtype(dtype), weak_type=weak_type)
 
 
 def join_dtypes(values: Sequence[Value]) -> LeafType:
-    """The first value's type, with the least dtype that holds them all.
+    """Returns the first value's type, with the narrowest dtype that holds all the values.
 
-    None may: outside 64-bit mode, no float holds every int32. Then it is the widest there
-    is, and the caller has to check the values or warn.
+    There may be no such dtype. Outside 64-bit mode, for example, no float holds every int32. The
+    widest one is then returned, and the caller has to check the values or warn.
     """
     joined = values[0].type
     for value in values[1:]:
@@ -203,7 +206,7 @@ def join_varying(before: LeafType, after: LeafType) -> LeafType:
 
 
 def join_shapes(before: LeafType, after: LeafType) -> LeafType:
-    """`before`, shaped and placed as `after` is, if a reshape or a broadcast gets it there."""
+    """Gives `before` the shape and sharding of `after`, if a reshape or broadcast can do that."""
     if not (reshapes(before.shape, after.shape) or broadcasts(before.shape, after.shape)):
         return before
     return dataclasses.replace(
@@ -221,5 +224,7 @@ def python_zero(kind: Kind) -> complex:
 
 
 def _operand(leaf: LeafType) -> complex | DType:
-    signed = leaf.weak_type and leaf.dtype.kind != "u"  # see `as_operand`
+    signed = (
+        leaf.weak_type and leaf.dtype.kind != "u"
+    )  # A weak unsigned type comes from `as_operand`.
     return python_zero(leaf.kind) if signed else leaf.dtype

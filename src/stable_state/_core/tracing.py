@@ -1,4 +1,4 @@
-"""Tracing a function for its types, without computing anything."""
+"""Tracing a function to learn its types, without computing anything."""
 
 import contextlib
 import dataclasses
@@ -18,13 +18,18 @@ from .types import Kind, Leaf, as_operand, aval_of, dtype_of, kind_of, type_of
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A traced call. The jaxpr's inputs and outputs are the arrays among these leaves."""
+    """The result of tracing a call.
+
+    The jaxpr's inputs are the arrays among the arguments, and its outputs are those in the result.
+
+    Attributes:
+        leaves: The result's leaves by path, with a `ShapeDtypeStruct` for each array. They are kept
+            flat, because some containers accept only real arrays.
+    """
 
     jaxpr: Jaxpr
     constants: list[Leaf]
     arguments: tuple[PyTree, ...]
-    # The result, with a `ShapeDtypeStruct` for each array. It is kept flat, as not every
-    # container accepts such a leaf.
     leaves: dict[KeyPath, Leaf]
     treedef: PyTreeDef
 
@@ -41,7 +46,7 @@ class Trace:
         return [keys for keys, x in self.leaves.items() if aval_of(x)]
 
     def literals(self) -> dict[KeyPath, np.ndarray]:
-        """The outputs that are one number written in the code, such as `0` or `jnp.zeros(3)`."""
+        """Returns the outputs that are one constant in the code, such as `0` or `jnp.zeros(3)`."""
         known = {
             var: value
             for var, value in zip(self.jaxpr.constvars, self.constants, strict=True)
@@ -54,7 +59,8 @@ class Trace:
             return known.get(atom)
 
         for eqn in self.jaxpr.eqns:
-            if eqn.primitive.name in _compat.COPIES and (value := read(eqn.invars[0])) is not None:
+            value = read(eqn.invars[0]) if eqn.primitive.name in _compat.COPIES else None
+            if value is not None:
                 known[eqn.outvars[0]] = np.asarray(value).astype(dtype_of(eqn.outvars[0]))
         values = zip(self.output_paths, map(read, self.jaxpr.outvars), strict=True)
         return {keys: np.asarray(value) for keys, value in values if value is not None}
@@ -62,16 +68,16 @@ class Trace:
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """What a user's function raised while we were only trying it."""
+    """The exception that a function raised while we were only trying it."""
 
     error: Exception
 
 
 def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
-    """The one place that catches any exception. Each caller says what a failure means.
+    """Calls `function`, and returns any exception as a `Failure` for the caller to judge.
 
-    Inside a trace, it also keeps the exception from aborting that trace: JAX never frees
-    what an aborted trace closed over.
+    Inside a trace, this also keeps the exception from aborting that trace. JAX never frees the
+    arrays that an aborted trace closed over.
     """
     try:
         return function()
@@ -80,7 +86,7 @@ def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
 
 
 def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Failure:
-    """Like `jax.eval_shape`, but non-array leaves pass through and nothing is cached."""
+    """Like `jax.eval_shape`, but leaves that are not arrays pass through, and nothing is cached."""
     leaves, treedef = jax.tree.flatten(arguments)
     positions = [i for i, leaf in enumerate(leaves) if aval_of(leaf) is not None]
     outcomes = []
@@ -97,7 +103,7 @@ def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Fa
         outcomes.append(({keys: abstract(leaf) for keys, leaf in items}, structure))
         return [as_operand(leaf) for _, leaf in items if aval_of(leaf) is not None]
 
-    # The exception's frames hold tracers, which is no leak of the user's.
+    # A caught exception holds tracers in its traceback, which JAX would report as a leak.
     with jax.disable_jit(False), jax.check_tracer_leaks(False):
         closed = jax.make_jaxpr(flat_function)(*(as_operand(leaves[i]) for i in positions))
     outcome = outcomes.pop()
@@ -107,7 +113,7 @@ def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Fa
 
 
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace:
-    """`try_trace`, raising what the function raised."""
+    """Like `try_trace`, but raises what the function raised."""
     traced = try_trace(function, *arguments)
     if isinstance(traced, Failure):
         raise traced.error
@@ -124,7 +130,7 @@ def _is_number(value: Leaf) -> bool:
 
 
 def _as_varying_as(tracer: Array, leaf: Leaf) -> Array:
-    """Older JAX traces a `ShapeDtypeStruct` without its varying axes."""
+    """Restores the varying axes, which older JAX drops when it traces a `ShapeDtypeStruct`."""
     missing = _compat.varying_axes(aval_of(leaf)) - _compat.varying_axes(aval_of(tracer))
     return _compat.make_varying(tracer, missing) if missing else tracer
 
@@ -133,13 +139,16 @@ _caller = TracingFlag()
 
 
 def inside_loop() -> contextlib.AbstractContextManager[None]:
-    """A loop can start state varying. Outside `shard_map`, saying so would only cost a trace."""
+    """Tells `stabilize` that a loop around it can start the state as varying.
+
+    The flag is set only in `shard_map`, because setting it makes jitted functions trace again.
+    """
     in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
     return _caller.set("loop") if in_shard_map and not _caller.get() else contextlib.nullcontext()
 
 
 def inside_settle() -> contextlib.AbstractContextManager[None]:
-    """`settle` can also add slots, and raise a leaf's kind."""
+    """Tells `stabilize` that `settle` can widen the state in any way, and add leaves to it."""
     return _caller.set("settle")
 
 

@@ -1,4 +1,4 @@
-"""Finding one's way in pytrees."""
+"""Helpers for the paths and containers of pytrees."""
 
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -18,8 +18,8 @@ def is_none(node: object) -> bool:
 
 
 def one_level(node: PyTree) -> tuple[list[tuple[KeyPath, PyTree]], PyTreeDef]:
-    """The children of `node` with their keys, and the treedef of that level alone."""
-    visits = iter([False])  # the first node asked about is `node` itself
+    """Returns the children of `node` with their keys, and the treedef of that level alone."""
+    visits = iter([False])  # JAX asks about `node` itself first.
     return jax.tree.flatten_with_path(node, is_leaf=lambda _: next(visits, True))
 
 
@@ -28,10 +28,11 @@ def by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
 
 
 def paths_at(tree: PyTree, leaves: list[Leaf], positions: set[int]) -> dict[int, KeyPath]:
-    """The paths of some of `tree`'s flattened `leaves`.
+    """Returns the paths of the leaves at these positions. `leaves` is the flattened tree.
 
-    JAX makes every path at once, and 100,000 live tuples keep the garbage collector busier
-    than the work does. So dicts and lists, where big trees keep their leaves, are walked here.
+    JAX builds all paths at once, and with 100,000 leaves the garbage collector then takes longer
+    than the work itself. So dicts and lists, where large trees keep their leaves, are walked lazily
+    here.
     """
     found, position = {}, 0
     stack: list[tuple[KeyPath, Iterator[tuple[KeyPath, PyTree]]]] = [((), iter([((), tree)]))]
@@ -65,38 +66,43 @@ def none_paths(tree: PyTree) -> list[KeyPath]:
 
 
 def with_leaves(tree: PyTree, leaves: Mapping[KeyPath, PyTree]) -> PyTree:
-    """`tree`, with these in place of the leaves or `None`s that it has at their paths."""
+    """Returns `tree` with the leaves or `None`s at these paths replaced."""
     if not leaves:
         return tree
     return jax.tree.map_with_path(leaves.get, tree, is_leaf=is_none)
 
 
 def containers(treedef: PyTreeDef) -> Iterator[tuple[type, ...]]:
-    """For each leaf, the class of the container that each key on its path looks into."""
+    """Yields, for each leaf, the classes of the containers that it is in, outermost first."""
     stack: list[tuple[PyTreeDef, tuple[type, ...]]] = [(treedef, ())]
     while stack:
         node, outer = stack.pop()
-        if (data := node.node_data()) is None:
+        data = node.node_data()
+        if data is None:
             yield outer
         else:
             stack.extend((child, (*outer, data[0])) for child in reversed(node.children()))
 
 
 def key_name(key: object) -> object:
-    """The field name or dict key in one entry of a path; `None` for an index."""
+    """Returns the field name or dict key in one entry of a path, or `None` for an index."""
     return getattr(key, "name", getattr(key, "key", None))
 
 
 def by_ending(keys: KeyPath, values: Mapping[KeyPath, T]) -> T | None:
-    """The value under the longest ending of `keys`. State repeats the parameters' tree so."""
+    """Returns the value whose key is the longest suffix of `keys`.
+
+    An optimizer's state holds copies of the parameters' tree, so this finds a state leaf's
+    parameter.
+    """
     return next((values[keys[i:]] for i in range(len(keys) + 1) if keys[i:] in values), None)
 
 
 def counterparts(tree: PyTree, other: PyTree) -> list[Leaf]:
-    """For each leaf of `tree`, the leaf in the same place in `other`, or `None`.
+    """Returns, for each leaf of `tree`, the leaf at the same path in `other`, or `None`.
 
-    Equinox leaves `None` in one tree where the other has a leaf. Lookahead's parameters
-    and updates hold two copies of the gradients' tree, one level down.
+    The trees need not match exactly. Equinox puts `None` in one where the other has a leaf, and
+    Lookahead's parameters and updates hold two copies of the gradients' tree, one level down.
     """
     leaves, other_treedef = jax.tree.flatten(other)
     if jax.tree.structure(tree) == other_treedef:

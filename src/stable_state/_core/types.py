@@ -1,4 +1,4 @@
-"""The type of a leaf: all that JAX's loops and caches tell apart."""
+"""The type of a leaf, which includes everything that JAX's loops and caches compare."""
 
 import dataclasses
 import enum
@@ -18,16 +18,16 @@ from .._compat import Axes
 
 Optimizer = optax.GradientTransformation | optax.MultiSteps
 DType: TypeAlias = np.dtype
-Leaf: TypeAlias = Any  # an array, tracer, scalar or `ShapeDtypeStruct`, or no array at all
+Leaf: TypeAlias = Any  # Any leaf of a pytree, whether or not it is an array.
 
 FLOAT32, BFLOAT16, FLOAT16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 class Kind(enum.IntEnum):
-    """What a dtype can mean. A number fits in any higher kind."""
+    """The kind of a dtype. A number of one kind can be expressed in any higher kind."""
 
-    OPAQUE = -1  # keys and float0
+    OPAQUE = -1  # random keys, and float0
     BOOL = 0
     INT = 1
     FLOAT = 2
@@ -36,7 +36,7 @@ class Kind(enum.IntEnum):
 
 @functools.cache
 def kind_of(dtype: DType | None) -> Kind:
-    if not isinstance(dtype, np.dtype):  # a key's dtype, or the `None` of a non-array leaf
+    if not isinstance(dtype, np.dtype):  # It is a key's dtype, or the leaf is not an array.
         return Kind.OPAQUE
     for parent, kind in (
         (jnp.bool_, Kind.BOOL),
@@ -51,7 +51,7 @@ def kind_of(dtype: DType | None) -> Kind:
 
 @functools.cache
 def float_bits(dtype: DType | None) -> int:
-    """The width of a float, or of each half of a complex number; 0 for anything else."""
+    """Returns the width of a float, or of each part of a complex number. It is 0 otherwise."""
     return jnp.finfo(dtype).bits if kind_of(dtype) >= Kind.FLOAT else 0
 
 
@@ -66,14 +66,20 @@ def default_float() -> DType:
 
 @dataclasses.dataclass(frozen=True, slots=True, repr=False)
 class LeafType:
-    """The type of an array leaf, as JAX's loops and caches see it.
+    """The type of an array, as JAX's loops and caches see it.
 
     Attributes:
-        spec: The explicit mesh axes of each dimension; empty when no dimension has any.
-        varying: The `shard_map` axes over which the value differs between devices.
-        reduced, unreduced: The mesh axes that carry these marks, explicit or manual.
+        shape: The array's shape.
+        dtype: The array's dtype.
+        weak_type: Whether it behaves like a Python scalar, and takes the dtype of the other
+            operand.
+        spec: The explicit mesh axes that each dimension is sharded over. It is empty if there are
+            none.
+        varying: The `shard_map` axes along which the value differs between devices.
+        reduced: The explicit or manual mesh axes that are marked as reduced.
+        unreduced: The mesh axes over which the value still has to be summed.
         memory_space: `"device"` or `"host"`.
-        layout: The layout, if it is part of the type.
+        layout: The layout in memory, if it is part of the type.
     """
 
     shape: tuple[int, ...]
@@ -134,28 +140,30 @@ class LeafType:
         return text if self.layout is None else f"{text} with {self.layout}"
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A mesh holds devices, which do not pickle."""
+        """Leaves out the mesh, because its devices cannot be pickled."""
         names = (field.name for field in dataclasses.fields(self))
         return LeafType, tuple(None if name == "mesh" else getattr(self, name) for name in names)
 
 
 def aval_of(leaf: object) -> ShapedArray | None:
-    """JAX's type for `leaf`, or `None` if it is neither an array nor a scalar."""
-    aval = getattr(leaf, "aval", None)  # ten times faster than `jax.typeof`
-    if type(aval) is ShapedArray and hasattr(type(leaf), "aval"):  # a Flax variable only forwards
+    """Returns JAX's type for `leaf`, or `None` if it is neither an array nor a scalar."""
+    # Reading the attribute is ten times faster than `jax.typeof`. It must be the class's own,
+    # because a Flax variable forwards the attributes of the array that it holds.
+    aval = getattr(leaf, "aval", None)
+    if type(aval) is ShapedArray and hasattr(type(leaf), "aval"):
         return aval
     aval = _jax_type(leaf)
-    # Not `isinstance`: the type of a Flax variable poses as that of the array in it.
+    # The abstract type of a Flax variable would pass `isinstance`, though it is not an array.
     return aval if type(aval) is ShapedArray else None
 
 
 def is_traceable(leaf: object) -> bool:
-    """Whether `leaf` can be an operand: an array or scalar, but also a token or a ref."""
+    """Whether JAX can trace `leaf`. Besides arrays and scalars, tokens and refs can be traced."""
     return _jax_type(leaf) is not None
 
 
 def as_operand(leaf: Leaf) -> Leaf:
-    """JAX takes a Python integer that only fits an unsigned dtype once it is given that dtype."""
+    """Gives an unsigned dtype to a Python integer that is too large for JAX's signed one."""
     if type(leaf) is int and leaf >= 1 << 31:
         unsigned = np.dtype(jax.dtypes.canonicalize_dtype(np.uint64))
         if leaf.bit_length() == 8 * unsigned.itemsize:
@@ -164,7 +172,8 @@ def as_operand(leaf: Leaf) -> Leaf:
 
 
 def _jax_type(leaf: object) -> AbstractValue | None:
-    if (operand := as_operand(leaf)) is not leaf:
+    operand = as_operand(leaf)
+    if operand is not leaf:
         return ShapedArray((), operand.dtype, weak_type=True)
     try:
         return _compat.typeof(leaf)
@@ -191,7 +200,7 @@ def from_aval(aval: ShapedArray) -> LeafType:
         aval.shape,
         aval.dtype,
         bool(aval.weak_type),
-        spec * any(spec),
+        spec if any(spec) else (),
         mesh=None if mesh.empty else mesh,
         memory_space=_compat.memory_space(aval),
         layout=_compat.explicit_layout(aval),
@@ -200,16 +209,16 @@ def from_aval(aval: ShapedArray) -> LeafType:
 
 
 def type_of(leaf: Leaf) -> LeafType:
-    """The type of an array, scalar or `ShapeDtypeStruct`."""
+    """Returns the type of an array, a scalar or a `ShapeDtypeStruct`."""
     found = from_aval(aval_of(leaf) or jax.typeof(leaf))
-    # Outside `jit`, only a mesh that names real devices can be resharded onto.
+    # Resharding outside `jit` needs the mesh with real devices, and not the abstract one.
     if found.mesh is not None and is_concrete(leaf) and isinstance(leaf.sharding, NamedSharding):
         return dataclasses.replace(found, mesh=leaf.sharding.mesh)
     return found
 
 
 def dtype_of(leaf: object) -> DType | None:
-    """The dtype that JAX gives `leaf`, or `None` if it has none."""
+    """Returns the dtype that JAX gives `leaf`, or `None` if it is not an array or scalar."""
     aval = aval_of(leaf)
     return None if aval is None else aval.dtype
 

@@ -1,1 +1,1 @@
-"""Tools that only look: `explain`, `audit` and `watch`."""
+"""`explain`, `audit` and `watch`, which report on a program without changing it."""

@@ -150,7 +150,8 @@ class _Auditor:
         # Someone who has half-precision weights or narrow state wants to save memory.
         if _has_half_precision(self._params) or (options and options.narrows):
             storage = self._narrowest_sound_storage
-            if storage is not None and protects:  # Protection already implies stochastic rounding.
+            if storage is not None and protects and not (options and options.narrows):
+                # Protecting the weights already implies stochastic rounding.
                 return {k: v for k, v in storage.items() if k != "rounding"} | weights
             if storage is not None:
                 return storage | weights

@@ -1,4 +1,4 @@
-"""`explain`: what drifts in a step, and on which line."""
+"""`explain`, which says what drifts in a step, and on which line."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from jaxtyping import PyTree
 
 from .._core.diff import Drift, compare
 from .._core.tracing import Failure, Trace, try_trace
-from .._report.advice import WATCH
 from .._report.errors import DriftError, Replay, check_callable, with_causes
 from .._report.formatting import (
     MOST_LISTED,
+    WATCH,
     Record,
     block,
     cause_lines,
@@ -26,22 +26,22 @@ from .._report.formatting import (
 from .._report.sites import Site, refused_call
 from .._step.calling import Step, StepCall
 
-_LEAVES_A_FINDING = 3
+_LEAVES_PER_FINDING = 3
 
 
 class RefusedCall(NamedTuple):
-    """A `lax` loop or branch inside the step that raised, so that the step cannot be traced."""
+    """A `lax` loop or branch inside the step that raised. `reason` is JAX's own message."""
 
     function: str
     site: Site
-    reason: str  # JAX's own words
+    reason: str
 
     @property
     def remedy(self) -> str:
         if self.site.user_line and "optax" in PurePath(self.site.line.file).parts:
             return "wrap the optimizer in stable_state.stabilize(tx)"
         widen = "" if self.function in ("cond", "switch") else ', on_drift="widen"'
-        return f"use stable_state.{self.function}(...{widen}) in its place, or mend the line"
+        return f"use stable_state.{self.function}(...{widen}) in its place, or fix the line"
 
     @property
     def headline(self) -> str:
@@ -54,12 +54,12 @@ class RefusedCall(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` found. False when nothing drifts; iterates over its records.
+    """What `explain` found. It is false if nothing drifts, and iterates over its records.
 
     Attributes:
-        records: One for each drifted leaf, with `.drift`, `.cause`, `.remedy` and `.step`.
-        refused: The inner `lax` call that raised, if one did, with `.function`, `.site`,
-            `.reason` and `.remedy`.
+        records: One for each leaf that drifts, with `.drift`, `.cause`, `.remedy` and `.step`.
+        refused: If a `lax` call inside the step raised, its `.function`, `.site`, `.reason` and
+            `.remedy`. Otherwise `None`.
     """
 
     records: tuple[Record, ...]
@@ -67,11 +67,12 @@ class Explanation:
 
     @property
     def drifts(self) -> tuple[Drift, ...]:
+        """The `Drift` of each record."""
         return tuple(record.drift for record in self.records)
 
     @property
     def findings(self) -> list[list[Record]]:
-        """The records, gathered by cause."""
+        """The records, grouped by their cause."""
         return group(self.records)
 
     def __bool__(self) -> bool:
@@ -87,7 +88,7 @@ class Explanation:
         if self.refused:
             return str(self.refused)
         findings = self.findings
-        blocks = [block(members, _LEAVES_A_FINDING) for members in findings[:MOST_LISTED]]
+        blocks = [block(members, _LEAVES_PER_FINDING) for members in findings[:MOST_LISTED]]
         if len(findings) > MOST_LISTED:
             blocks.append(f"  ... and {len(findings) - MOST_LISTED:,} more findings in .findings")
         return "\n\n".join([self._headline(findings), *blocks, *watch_hint(self.records)])
@@ -100,7 +101,7 @@ class Explanation:
         rows = [
             (
                 str(len(members)),
-                "\n".join(map(leaf_line, members[:_LEAVES_A_FINDING])),
+                "\n".join(map(leaf_line, members[:_LEAVES_PER_FINDING])),
                 "\n".join(cause_lines(members[0])),
                 members[0].remedy,
             )
@@ -118,16 +119,29 @@ class Explanation:
 def explain(
     step: Step, carry: PyTree, *args: PyTree, has_aux: bool = False, **kwargs: PyTree
 ) -> Explanation:
-    """Reports each leaf of the carry that `step` changes in type, and the line to blame.
+    """Reports each leaf of the carry whose type `step` changes, and the line that changes it.
 
-    The step is traced, not run, so `ShapeDtypeStruct`s will do for arrays. `args` and
-    `kwargs` go to the step, and may be static.
+    Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s can stand in for arrays.
 
-    >>> report = ss.explain(lambda c, x: {"n": c["n"] + x}, {"n": jnp.int32(0)}, jnp.ones(()))
-    >>> report.drifts
-    (Drift(carry['n']: int32[] -> float32[]),)
-    >>> report.records[0].cause.operand.path
-    'x'
+    Args:
+        step: A function from `(carry, *args, **kwargs)` to the next carry.
+        carry: The initial carry.
+        *args: The other arguments of `step`. They need not be arrays.
+        has_aux: Whether `step` returns `(carry, aux)`.
+        **kwargs: The keyword arguments of `step`.
+
+    Returns:
+        An `Explanation`, which prints as a report and is false if nothing drifts.
+
+    Raises:
+        DriftError: If the step's output does not match `has_aux`.
+
+    Examples:
+        >>> report = ss.explain(lambda c, x: {"n": c["n"] + x}, {"n": jnp.int32(0)}, jnp.ones(()))
+        >>> report.drifts
+        (Drift(carry['n']: int32[] -> float32[]),)
+        >>> report.records[0].cause.operand.path
+        'x'
     """
     check_callable("step", step)
     return two_steps(StepCall(step, args, kwargs, has_aux).on(carry))
@@ -136,7 +150,7 @@ def explain(
 def two_steps(
     call: Replay, *, second_args: Sequence[PyTree] | None = None, most_blamed: int | None = None
 ) -> Explanation:
-    """The drifts of the first step, then those that only the second shows."""
+    """Finds the drifts of the first step, and then those that appear only on the second."""
     step, (carry, *args), names = call
     first = try_trace(step, carry, *args)
     if isinstance(first, Failure):
@@ -151,19 +165,20 @@ def two_steps(
 
 
 def watch_hint(records: Sequence[Record]) -> list[str]:
-    """A pointer to `watch`, if the result looks like something else than a new carry."""
+    """Suggests `watch` if the function seems to return something other than a carry."""
     drifts = (record.drift for record in records if record.drift.root == "carry")
     unlike = any(
         ("structure" in d.changes and len(d.keys) < 2 and d.before != "None")
         or ("shape" in d.changes and not d.keys)
         for d in drifts
     )
-    return [f"Note that {WATCH}."] * unlike
+    return [f"Note that {WATCH}."] if unlike else []
 
 
 def _of_failure(failure: Failure) -> Explanation:
     error = failure.error
-    if isinstance(error, DriftError) or (found := refused_call(error)) is None:
+    found = None if isinstance(error, DriftError) else refused_call(error)
+    if found is None:
         raise error
     return Explanation((), RefusedCall(*found, str(error)))
 

@@ -70,8 +70,7 @@ def stabilize(
 
     Returns:
         An optimizer of the same class as `tx`. Its `update` raises `DriftError` if the state
-        changes
-            in a way that no cast can undo.
+        changes in a way that no cast can undo.
 
     Raises:
         TypeError: If `tx` is not an optimizer.

@@ -1,1 +1,1 @@
-"""Drift records as text, HTML, errors and warnings."""
+"""Errors and warnings, and the search for the source line that they point to."""

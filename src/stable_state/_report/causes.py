@@ -1,4 +1,4 @@
-"""From a drifted output back to the lines and the operand that changed its type."""
+"""Following a drifted output back to the source lines and the operand that changed its type."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +18,15 @@ IsWrong = Callable[[Node], bool]
 
 
 class Operand(NamedTuple):
-    """What pulled a leaf to its new type.
+    """The value that promoted a leaf to its new type.
 
-    `source` is one of `"carry"`, `"argument"`, `"gradient"`, `"constant"`, `"computed"`,
-    `"cast"` (the code asked for the type) and `"operation"` (the operation's own result).
+    Attributes:
+        source: One of `"carry"`, `"argument"`, `"gradient"`, `"constant"` and `"computed"`. It is
+            `"cast"` if the code asked for the type, and `"operation"` if the operation always gives
+            it.
+        type: The value's type.
+        root: For a leaf of the carry or of an argument, the name of that tree.
+        keys: The path in that tree.
     """
 
     source: str
@@ -35,13 +40,21 @@ class Operand(NamedTuple):
 
 
 class Cause(NamedTuple):
+    """Why a leaf drifted.
+
+    Attributes:
+        sites: The source lines that changed its type.
+        operand: The value that it was promoted by.
+        replaced: Whether the new value is computed without the old one.
+    """
+
     sites: tuple[Site, ...] = ()
     operand: Operand | None = None
     replaced: bool = False  # the new value is not computed from the old one
 
 
 def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) -> list[Cause]:
-    """One cause for each drift of a step's first argument. `names` names its arguments."""
+    """Returns a cause for each drift of a step's first argument, given the arguments' names."""
     graph = Graph(traced.jaxpr)
     inputs = dict(zip(traced.input_paths, graph.inputs, strict=True))
     outputs = dict(zip(traced.output_paths, graph.outputs, strict=True))
@@ -52,7 +65,7 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
         for (at, *keys), node in inputs.items()
     }
     carry = {o.keys: node for node, o in named.items() if o.source == "carry"}
-    # The last mark, which every input has, tells computed values from constants.
+    # Every input also gets the last mark, so that only constants have no mark at all.
     graph.mark([[carry[d.keys]] if d.keys in carry else [] for d in drifts] + [graph.inputs])
     search = _Search(named)
     return [
@@ -64,7 +77,7 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
 
 
 def output_sites(traced: Trace) -> dict[KeyPath, Site | None]:
-    """The line that computes each output."""
+    """Returns the source line that computes each output."""
     sites = {}
     for keys, output in zip(traced.output_paths, Graph(traced.jaxpr).outputs, strict=True):
         made = (node for node, _ in _walk_back(output, lambda _: True) if node.equations)
@@ -77,7 +90,7 @@ def _type(node: Node) -> LeafType:
 
 
 def _wrong_as(drift: Drift) -> IsWrong:
-    """A test for values that already have the drifted type, in its gravest aspect."""
+    """Returns a test of whether a value already has the drift's most important change."""
     aspect = next((f for name, f in ASPECTS.items() if name in drift.changes), None)
     if aspect is None or isinstance(drift.after, str):
         return lambda _: False
@@ -86,7 +99,10 @@ def _wrong_as(drift: Drift) -> IsWrong:
 
 
 def _walk_back(start: Node, follow: IsWrong) -> Iterator[tuple[Node, Node | None]]:
-    """Each value reached through values that `follow` accepts, and the value that uses it."""
+    """Yields each value that `start` is computed from, with the value that uses it.
+
+    The walk passes only through values that `follow` accepts.
+    """
     seen = {start}
     queue: collections.deque[tuple[Node, Node | None]] = collections.deque([(start, None)])
     while queue:
@@ -99,7 +115,7 @@ def _walk_back(start: Node, follow: IsWrong) -> Iterator[tuple[Node, Node | None
 
 
 def _weak_comparison(output: Node, is_wrong: IsWrong) -> Node | None:
-    """The comparison of weak numbers that made a boolean weak."""
+    """Finds the comparison of weak numbers that produced a weak boolean, if there is one."""
     if not _type(output).weak_type or _type(output).kind != Kind.BOOL:
         return None
     made = (node for node, _ in _walk_back(output, is_wrong) if node.equations)
@@ -112,7 +128,7 @@ class _Search:
         self._sites: dict[Node, Site | None] = {}
 
     def cause(self, output: Node, own: int, is_wrong: IsWrong) -> Cause:
-        """`own` is the mark of the values that are computed from the leaf itself."""
+        """Explains one output. `own` is the mark of values that are computed from its own input."""
         if not is_wrong(output):
             return Cause()
         if comparison := _weak_comparison(output, is_wrong):
@@ -121,37 +137,39 @@ class _Search:
         if not output.marks & own:
             return self._replacement(output, is_wrong)
         users = dict(_walk_back(output, lambda n: bool(n.marks & own) and is_wrong(n)))
-        culprits = [
+        conversions = [
             node
             for node in reversed(users)
             if node.equations and any(s.marks & own and not is_wrong(s) for s in node.inputs)
         ]
-        # Farthest from the output first: later lines may only be meeting what it widened.
-        sites = tuple(dict.fromkeys(s for node in culprits if (s := self._site(node))))
-        return Cause(sites, self._partner(culprits[0], users, is_wrong) if culprits else None)
+        # The earliest conversion comes first, because it may be the reason for the later ones.
+        sites = tuple(dict.fromkeys(filter(None, map(self._site, conversions))))
+        return Cause(sites, self._partner(conversions[0], users, is_wrong) if conversions else None)
 
     def _replacement(self, output: Node, is_wrong: IsWrong) -> Cause:
-        """Blames a line only if it alone gives the new value its type."""
+        """Explains a leaf that was replaced. A line is named only if it alone sets the type."""
         reached = list(_walk_back(output, is_wrong))
         converted = [n for n, _ in reached if n.equations and not all(map(is_wrong, n.inputs))]
         if converted:
             entries = [user for n, user in reached if n in self._named and user and user.equations]
-            suspects = converted + entries
+            candidates = converted + entries
         elif any(node in self._named for node, _ in reached):
-            suspects = []
+            candidates = []
         else:
-            suspects = [node for node, _ in reached if node.equations]
-        sites = {self._site(node) for node in suspects}
+            candidates = [node for node, _ in reached if node.equations]
+        sites = {self._site(node) for node in candidates}
         found = tuple(site for site in sites if site and len(sites) == 1)
         return Cause(found, self._origin([output], is_wrong), replaced=True)
 
-    def _partner(self, culprit: Node, users: dict[Node, Node | None], is_wrong: IsWrong) -> Operand:
-        """The operand that the converted value meets on the same line."""
-        if is_explicit_cast(culprit.equations):
+    def _partner(
+        self, conversion: Node, users: dict[Node, Node | None], is_wrong: IsWrong
+    ) -> Operand:
+        """Finds the operand that the converted value is combined with on the same line."""
+        if is_explicit_cast(conversion.equations):
             return Operand("cast")
         previous: Node | None = None
-        node: Node | None = culprit
-        while node and (not node.equations or self._site(node) == self._site(culprit)):
+        node: Node | None = conversion
+        while node and (not node.equations or self._site(node) == self._site(conversion)):
             others = [s for s in node.inputs if s is not previous and is_wrong(s)]
             if others and node.equations:
                 return self._origin(others, is_wrong)
@@ -159,7 +177,7 @@ class _Search:
         return Operand("operation")
 
     def _origin(self, values: list[Node], is_wrong: IsWrong) -> Operand:
-        """The most telling source of these values' type."""
+        """Finds where these values got their type, preferring a gradient or a named argument."""
         fallback = Operand("constant", _type(values[0]))
         for node, _ in _walk_back(Node(values[0].aval, values), is_wrong):
             if any(map(_compat.is_backward_pass, node.equations)):

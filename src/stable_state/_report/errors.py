@@ -1,4 +1,4 @@
-"""The error and the warnings, and how each is put together."""
+"""Our error and warning classes, and the functions that build their messages."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -15,15 +15,17 @@ from .causes import Cause, find_causes
 from .formatting import MOST_LISTED, Record, count, listing
 from .sites import user_stacklevel
 
-# Blame traces the step again, which would make an error about a huge tree slow.
+# Finding the source lines takes another trace, which is too slow for larger trees than this.
 _MOST_LEAVES_TO_RETRACE = 5_000
 
 
 class DriftError(TypeError):
-    """A tree changed in a way that cannot, or may not, be repaired.
+    """A tree changed in a way that cannot be repaired, or that `on_drift` forbids repairing.
+
+    It is a `TypeError`, like the errors that `lax` raises for the same faults.
 
     Attributes:
-        drifts: Every `Drift`, including those that the message only counts.
+        drifts: A `Drift` for each change, including those that the message has no room for.
     """
 
     __module__ = "stable_state"
@@ -38,10 +40,10 @@ class DriftOverflowError(DriftError, OverflowError):
 
 
 class DriftWarning(UserWarning):
-    """A type changed, and the program went on.
+    """A type changed, and the program carried on.
 
     Attributes:
-        drifts: Every `Drift`, including those that the message only counts.
+        drifts: A `Drift` for each change, including those that the message has no room for.
     """
 
     __module__ = "stable_state"
@@ -52,24 +54,24 @@ class DriftWarning(UserWarning):
 
 
 class PrecisionWarning(UserWarning):
-    """Values are held in a dtype too coarse for them, such as a bf16 accumulator."""
+    """Values are kept in a dtype that is too coarse for them, such as a sum in bfloat16."""
 
     __module__ = "stable_state"
 
 
 class LossyDriftWarning(DriftWarning, PrecisionWarning):
-    """A reported repair that can also change a value. A filter on either category sees it."""
+    """A cast back that can change a value. A filter on either base class matches it."""
 
 
 class Replay(NamedTuple):
-    """A call to trace again if its result drifts from its first argument."""
+    """A call that can be traced again, to find the line at which its first argument drifts."""
 
     step: Callable[..., PyTree]
     arguments: tuple[PyTree, ...]
     names: tuple[str, ...]
 
     def retrace(self) -> Trace | None:
-        """A step need not be traceable, nor twice. The report then only lacks its lines."""
+        """Returns `None` if tracing fails or would be slow. The report then has no source lines."""
         if len(jax.tree.leaves(self.arguments)) > _MOST_LEAVES_TO_RETRACE:
             return None
         traced = try_trace(self.step, *self.arguments)
@@ -79,7 +81,7 @@ class Replay(NamedTuple):
 def drift_error(
     subject: str, drifts: Sequence[Drift], replay: Replay | None = None, hint: str = ""
 ) -> DriftError:
-    """Lists the drifts, those that no cast could repair first."""
+    """Builds an error that lists the drifts, starting with those that no cast can repair."""
     ordered = sorted(drifts, key=lambda drift: refusal_of(drift) is None)
     return DriftError(drift_message(subject, ordered, replay, hint), ordered)
 
@@ -96,7 +98,7 @@ def changed_in(subject: str, places: int) -> str:
 
 
 def with_causes(records: list[Record], traced: Trace | None, names: Sequence[str]) -> list[Record]:
-    """Adds a cause to each record of the first argument's array leaves."""
+    """Adds a cause to each record that is about an array in the step's first argument."""
     wanted = [i for i, record in enumerate(records) if _can_blame(record, names)]
     if not wanted:
         return records

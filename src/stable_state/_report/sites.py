@@ -1,4 +1,4 @@
-"""Whose code a stack frame belongs to."""
+"""Finding source lines, and telling the user's code from libraries and from JAX."""
 
 import dis
 import enum
@@ -41,14 +41,14 @@ def owner(file: str) -> Owner:
 
 
 def short_name(file: str) -> str:
-    """A library's file from its package down; anything else as it is."""
+    """Shortens a library's file name to start at its package. Other names are left alone."""
     parts = PurePath(file).parts
     start = max((i + 1 for i, part in enumerate(parts) if part in _INSTALLED), default=0)
     return str(PurePath(*parts[start:]))
 
 
 def user_stacklevel() -> int:
-    """The `stacklevel` at which the caller's warning points at the user's nearest line."""
+    """Returns the `stacklevel` that makes a warning point at the user's nearest line."""
     owners = []
     frame = inspect.currentframe()
     while frame is not None:
@@ -64,7 +64,7 @@ class Line(NamedTuple):
 
 
 class Site(NamedTuple):
-    """A source line and, if that lies in a library, the user's nearest one."""
+    """A source line. If it is in a library, `user_line` is the user's line that led to it."""
 
     line: Line
     user_line: Line | None = None
@@ -81,14 +81,15 @@ class _Frame(NamedTuple):
 
 
 def site_of(equations: tuple[JaxprEqn, ...]) -> Site | None:
-    """Where an equation was written, given it and the equations that enclose it."""
+    """Returns where an equation was written, given it and the equations that enclose it."""
     return _site(_frames(equations))
 
 
 def site_of_return(function: Callable[..., object]) -> Site | None:
-    """The last `return` of a function, for a value that no equation computes."""
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
+    """Returns the function's last `return` line, for a value that no equation computes."""
+    function = inspect.unwrap(function)
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
     code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
     if code is None:
         return None
@@ -98,7 +99,7 @@ def site_of_return(function: Callable[..., object]) -> Site | None:
 
 
 def refused_call(error: Exception) -> tuple[str, Site] | None:
-    """The `lax` loop or branch that raised `error` over a mismatch, and where it was called."""
+    """If a `lax` loop or branch raised `error` over a type mismatch, returns its name and line."""
     steps = list(traceback.walk_tb(error.__traceback__))
     frames = [_Frame(f.f_code.co_filename, number, f.f_code.co_name) for f, number in steps]
     inside = itertools.takewhile(lambda frame: frame.is_machinery, reversed(frames))
@@ -108,7 +109,7 @@ def refused_call(error: Exception) -> tuple[str, Site] | None:
 
 
 def is_explicit_cast(equations: tuple[JaxprEqn, ...]) -> bool:
-    """Whether the code asked for this conversion, rather than an operator promoting."""
+    """Whether the code asked for this conversion, as opposed to an operator promoting."""
     inside = itertools.takewhile(lambda frame: frame.is_machinery, _frames(equations))
     return not _compat.CASTS.isdisjoint([frame.function for frame in inside][-3:])
 
@@ -124,10 +125,10 @@ def _site(stack: Iterable[_Frame]) -> Site | None:
 
 
 def _frames(equations: tuple[JaxprEqn, ...]) -> Iterator[_Frame]:
-    """The stack at an equation, innermost first.
+    """Yields the call stack of an equation, innermost first.
 
-    A jaxpr is cached with the stack of its first caller, so each equation is trusted
-    only up to where its own trace began, and the enclosing equation supplies the rest.
+    JAX caches a jaxpr with the stack of its first caller. So each equation's stack is used only up
+    to the start of its own trace, and the enclosing equation supplies the rest.
     """
     for eqn in equations:
         stack = eqn.source_info.traceback

@@ -1,1 +1,1 @@
-"""Calling a user's step or branch: its arguments, its output and its non-array leaves."""
+"""Calling a user's step or branch, and passing leaves that are not arrays through JAX."""

@@ -1,4 +1,4 @@
-"""Calling a user's step, and reading its output."""
+"""Calling a user's step, and checking the form of its output."""
 
 import dataclasses
 import inspect
@@ -14,15 +14,15 @@ from .._core.diff import compare, diff
 from .._core.tracing import Failure, try_trace
 from .._core.trees import one_level
 from .._core.types import is_python_scalar
-from .._report.advice import WATCH
 from .._report.errors import Replay, drift_error
+from .._report.formatting import WATCH
 
 Step = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class StepCall:
-    """A step with all its arguments but the carry."""
+    """A step, together with all its arguments except the carry."""
 
     step: Step
     args: Sequence[PyTree]
@@ -30,7 +30,7 @@ class StepCall:
     has_aux: bool
 
     def __call__(self, carry: PyTree) -> tuple[PyTree, PyTree]:
-        """The new carry and the aux, with an error that says so if `has_aux` looks wrong."""
+        """Returns the new carry and the aux value. It raises if `has_aux` seems to be wrong."""
         output = self.step(copy_containers(carry), *self.args, **self.kwargs)
         if self.has_aux:
             requirement = "with has_aux=True, step must return a pair (carry, aux)"
@@ -49,9 +49,9 @@ class StepCall:
         return output, None
 
     def on(self, carry: PyTree) -> Replay:
-        """The call as a function from flat arguments to the new carry, ready to be traced.
+        """Describes this call as a function of positional arguments, which can be traced.
 
-        Python scalars are traced, as `jit` would, unless the step needs their values.
+        Python scalars are traced, as they would be by `jit`, unless the step needs their values.
         """
         values = [*self.args, *self.kwargs.values()]
         names = ("carry", *positional_names(self.step, 1 + len(self.args))[1:], *self.kwargs)
@@ -77,13 +77,15 @@ class StepCall:
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
+    """Hides a Python scalar from tracing."""
+
     value: complex
 
 
 def split_pair(
     output: PyTree, requirement: str, note: str = ""
 ) -> tuple[PyTree, PyTree, PyTreeDef]:
-    """The two halves of a step's output, and the treedef that joins them."""
+    """Returns the two halves of a step's output, and the treedef of the pair."""
     items, treedef = one_level(output)
     if len(items) != 2:
         size = f" of {len(items)}" if isinstance(output, tuple | list | dict) else ""
@@ -93,7 +95,7 @@ def split_pair(
 
 
 def check_half_of_pair(carry: PyTree, half: PyTree, output: PyTree, mistake: str) -> None:
-    """Catches a carry that is itself a pair being taken for `(carry, aux)`."""
+    """Raises if a carry that is itself a pair was returned in place of `(carry, y)`."""
     if type(output) is type(carry):
         structure = jax.tree.structure(carry)
         if jax.tree.structure(output) == structure != jax.tree.structure(half):
@@ -103,7 +105,7 @@ def check_half_of_pair(carry: PyTree, half: PyTree, output: PyTree, mistake: str
 
 
 def positional_names(function: Step, number: int) -> list[str]:
-    """What `function` calls its first `number` arguments."""
+    """Returns the names of the first `number` arguments of `function`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -114,26 +116,26 @@ def positional_names(function: Step, number: int) -> list[str]:
 
 
 def _resembles(tree: PyTree, carry: PyTree) -> bool:
-    """Whether `tree` is the carry, give or take slots that start empty."""
+    """Whether `tree` has the structure of the carry, apart from slots that start empty."""
     return all(
         d.before in ("None", "absent") for d in diff(carry, tree) if "structure" in d.changes
     )
 
 
 def copy_containers(tree: PyTree) -> PyTree:
-    """The same leaves and NNX objects, in new containers."""
+    """Rebuilds the tree's containers around the same leaves. NNX objects are not copied."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_reference if flax_nnx() else None)
     return treedef.unflatten(leaves)
 
 
 def snapshot(tree: PyTree) -> PyTree:
-    """The same leaves in new containers throughout, which no later assignment reaches."""
+    """Rebuilds all containers, NNX objects too, so that later assignments do not affect the result."""
     leaves, treedef = jax.tree.flatten(tree)
     return treedef.unflatten(leaves)
 
 
 def with_references_of(tree: PyTree, repaired: PyTree) -> PyTree:
-    """`repaired`, holding the NNX objects of `tree`, which are updated in place to match it."""
+    """Writes `repaired` into the NNX objects of `tree`, and returns it with those objects."""
     nnx = flax_nnx()
     if nnx is None or repaired is tree:
         return repaired
@@ -151,7 +153,7 @@ def with_references_of(tree: PyTree, repaired: PyTree) -> PyTree:
 
 def _is_reference(node: object) -> bool:
     nnx = flax_nnx()
-    # Where Flax has `Pytree`, modules derive from that and no longer from `Object`.
+    # In newer Flax, modules derive from `Pytree` and not from `Object`.
     return nnx is not None and isinstance(node, getattr(nnx, "Pytree", nnx.Object) | nnx.Variable)
 
 

@@ -1,4 +1,4 @@
-"""`stabilize_step`: a body for `jit`, or for anyone else's loop."""
+"""`stabilize_step`, and the casting and warning that it shares with the drop-in loops."""
 
 import dataclasses
 import functools
@@ -42,22 +42,31 @@ AnyStep = TypeVar("AnyStep", bound=Step)
 def stabilize_step(
     step: AnyStep, *, has_aux: bool = False, on_drift: OnDrift = "cast", check_values: bool = False
 ) -> AnyStep:
-    """Wraps `step(carry, *args)` so that it returns a carry of the type it was given.
+    """Wraps a step so that it returns a carry with the types that it was given.
 
-    This is for `jit` and for other libraries' loops. A leaf that comes in weakly typed
-    may still be promoted, as those loops expect; `settle` prevents that. Flax NNX objects
-    keep their identity, and are updated in place.
+    Use it with `jit`, or as the body of another library's loop. A leaf that comes in weakly typed
+    may still be promoted, as those loops expect. Start from `settle` to prevent that. Flax NNX
+    objects keep their identity, and are updated in place.
 
     Args:
-        step: Returns the new carry, or `(carry, aux)` with `has_aux=True`.
-        has_aux: Whether `step` returns a second value, which passes through untouched.
-        on_drift: `"cast"` casts back, with a warning if that can change a value. `"warn"`
-            also reports every other repair. `"raise"` repairs nothing.
-        check_values: Raise at run time if a cast overflows, or changes an integer.
+        step: A function from `(carry, *args)` to the next carry.
+        has_aux: Whether `step` returns `(carry, aux)`. The second value is passed through
+            unchanged.
+        on_drift: `"cast"` casts the carry back, and warns if that can change a value. `"warn"`
+            warns of every cast. `"raise"` raises `DriftError`.
+        check_values: Whether to raise at run time if a cast overflows or changes an integer.
 
-    >>> step = ss.stabilize_step(lambda n, k: k)
-    >>> step(jnp.int32(1), jnp.int8(2))
-    Array(2, dtype=int32)
+    Returns:
+        A function with the same signature as `step`. It raises `DriftError` if the carry changes in
+        a way that no cast can undo.
+
+    Raises:
+        ValueError: If an option is invalid.
+
+    Examples:
+        >>> step = ss.stabilize_step(lambda n, k: k)
+        >>> step(jnp.int32(1), jnp.int8(2))
+        Array(2, dtype=int32)
     """
     check_callable("step", step)
     if on_drift == "widen":
@@ -76,21 +85,21 @@ def stabilize_step(
         new, aux = call(carry)
         comparison = compare(before, new, "carry")
         if comparison.changes or comparison.mismatches:
-            free = {c.position for c in comparison.changes if c.before.weak_type}
+            began_weak = {c.position for c in comparison.changes if c.before.weak_type}
             new = with_references_of(
-                new, guard.hold_loosely(comparison, lambda: call.on(before), free)
+                new, guard.cast_back_or_promote(comparison, lambda: call.on(before), began_weak)
             )
         return (new, aux) if has_aux else new
 
     return cast(AnyStep, stable_step)
 
 
-GetReplay = Callable[[], Replay]  # made only when needed, as that can take a trace
+GetReplay = Callable[[], Replay]  # Building a `Replay` can take a trace, so it is deferred.
 
 
 @dataclasses.dataclass
 class CarryGuard:
-    """Casts a carry back, and warns once of each repair that calls for it."""
+    """Casts a carry back to its old types, and gives each warning about that only once."""
 
     subject: str
     on_drift: OnDrift
@@ -99,8 +108,8 @@ class CarryGuard:
     get_function: GetFunction
     _seen: set[Change] = dataclasses.field(default_factory=set)
 
-    def hold(self, comparison: Comparison, replay: GetReplay) -> PyTree:
-        if comparison.mismatches:  # the promotion of a Python scalar is no part of that fault
+    def cast_back(self, comparison: Comparison, replay: GetReplay) -> PyTree:
+        if comparison.mismatches:  # The promotion of a Python scalar is not worth reporting.
             faults = [drift for drift in comparison.mismatches if not _is_promotion(drift)]
             comparison = dataclasses.replace(comparison, mismatches=faults)
         strict = self.on_drift == "raise"
@@ -115,24 +124,26 @@ class CarryGuard:
         self._report(comparison, replay)
         return carry
 
-    def hold_loosely(
-        self, comparison: Comparison, replay: GetReplay, free: Collection[int]
+    def cast_back_or_promote(
+        self, comparison: Comparison, replay: GetReplay, began_weak: Collection[int]
     ) -> PyTree:
-        """Like `hold`, but the leaves at the `free` positions may be promoted.
+        """Like `cast_back`, but the leaves at the `began_weak` positions may be promoted.
 
-        These began as Python scalars. Casting one back would turn a sum from `0` into 0.
+        Those were Python scalars at the start. If they were cast back, a sum of floats that starts
+        from `0` would stay an integer.
         """
         loosened = comparison.retarget(
-            lambda c: promote_types(c.before, c.after) if c.position in free else c.before
+            lambda c: promote_types(c.before, c.after) if c.position in began_weak else c.before
         )
         promoting = any(
-            c.position in free and c.before.dtype != c.after.dtype for c in comparison.changes
+            c.position in began_weak and c.before.dtype != c.after.dtype for c in comparison.changes
         )
-        # A copy of a leaf that has yet to be promoted is no drift of its own.
+        # While a weak leaf is being promoted, the leaves that copy it change too. That is not
+        # drift.
         copies = promoting and all(c.after.weak_type for c in loosened.changes)
         if copies and not is_refused(loosened):
             return enforce([loosened], self.subject, check_values=self.check_values)[0]
-        return self.hold(loosened, replay)
+        return self.cast_back(loosened, replay)
 
     def _report(self, comparison: Comparison, get_replay: GetReplay) -> None:
         def written(change: Change) -> np.ndarray | None:
@@ -146,7 +157,7 @@ class CarryGuard:
             and (
                 self.on_drift == "warn"
                 or self._is_lossy(c, written(c))
-                or _is_spread(c, written(c))
+                or _is_broadcast(c, written(c))
             )
         ]
         if not changes:
@@ -155,29 +166,33 @@ class CarryGuard:
         replay = get_replay()
         traced, drifts = replay.retrace(), comparison.drifts(changes)
         literals = traced.literals() if traced else {}
-        lossy, spread = [], []
+        lossy, broadcast = [], []
         for change, drift in zip(changes, drifts, strict=True):
             literal = literals.get(drift.keys) if written(change) is None else written(change)
-            lossy += [drift] * self._is_lossy(change, literal)
-            spread += [drift] * _is_spread(change, literal)
+            if self._is_lossy(change, literal):
+                lossy.append(drift)
+            if _is_broadcast(change, literal):
+                broadcast.append(drift)
 
         def blamed(drifts: Sequence[Drift]) -> list[Record]:
             records = with_causes([Record(d) for d in drifts[:MOST_LISTED]], traced, replay.names)
             return list(map(self._with_a_line, records))
 
         if self.on_drift == "warn":
-            outcome = ", which can change values" * bool(lossy)
+            outcome = ", which can change values" if lossy else ""
             headline = f"{changed_in(self.subject, len(drifts))}, and was cast back{outcome}"
             category = LossyDriftWarning if lossy else DriftWarning
             warn(category(listing(headline, blamed(drifts), len(drifts)), drifts))
             return
         if lossy:
             warn_precision(self._lossy_message(blamed(lossy), len(lossy)))
-        if spread:
-            warn(DriftWarning(self._spread_message(blamed(spread), len(spread)), spread))
+        if broadcast:
+            warn(
+                DriftWarning(self._broadcast_message(blamed(broadcast), len(broadcast)), broadcast)
+            )
 
     def _with_a_line(self, record: Record) -> Record:
-        """Where no line converts the leaf, the one that returns it is the place to look."""
+        """If no line converts the leaf, points at the line that returns it."""
         if record.cause is None or record.cause.sites:
             return record
         sites = tuple(filter(None, [site_of_return(self.get_function())]))
@@ -192,20 +207,20 @@ class CarryGuard:
         )
 
     def _lossy_message(self, records: list[Record], total: int) -> str:
-        coarse = any(is_half(getattr(r.drift.before, "dtype", None)) for r in records)
-        return "\n".join(
-            [
-                f"{self.subject} is cast back on every step, which can round or wrap "
-                f"{count(total, 'leaf', 'leaves')}:",
-                *_blocks(records),
-                f"{self.widening_advice} If the cast is meant, write it in the body."
-                + " check_values=True raises on overflow." * (not self.check_values)
-                + " For optimizer state, use stable_state.stabilize(tx, state_dtype=jnp.float32)."
-                * coarse,
-            ]
+        advice = f"{self.widening_advice} If the cast is meant, write it in the body."
+        if not self.check_values:
+            advice += " check_values=True raises on overflow."
+        if any(is_half(getattr(record.drift.before, "dtype", None)) for record in records):
+            advice += (
+                " For optimizer state, use stable_state.stabilize(tx, state_dtype=jnp.float32)."
+            )
+        headline = (
+            f"{self.subject} is cast back on every step, which can round or wrap "
+            f"{count(total, 'leaf', 'leaves')}:"
         )
+        return "\n".join([headline, *_blocks(records), advice])
 
-    def _spread_message(self, records: list[Record], total: int) -> str:
+    def _broadcast_message(self, records: list[Record], total: int) -> str:
         return "\n".join(
             [
                 f"{self.subject} has a computed value broadcast over "
@@ -227,7 +242,7 @@ def _blocks(records: list[Record]) -> list[str]:
     return lines
 
 
-def _is_spread(change: Change, literal: np.ndarray | None) -> bool:
+def _is_broadcast(change: Change, literal: np.ndarray | None) -> bool:
     return literal is None and not reshapes(change.after.shape, change.before.shape)
 
 

@@ -1,4 +1,12 @@
-"""Carrying non-array leaves, and the memory of which leaves began weak, through `lax`."""
+"""Passing trees through `lax` that it could not take as they are.
+
+`lax` accepts only arrays as leaves. So a tree with other leaves is packed into a node whose
+children are its arrays, and whose static data holds the rest. A carry also records which leaves
+were weakly typed at the start, since `lax` may have promoted them by the time the body sees them.
+
+A "setting" is a Python number in one of Equinox's layers, such as a dropout rate. The layer
+branches on its value, so it must not be traced.
+"""
 
 import inspect
 from collections.abc import Collection, Sequence
@@ -15,20 +23,27 @@ from .._core.types import Leaf, as_operand, aval_of, is_python_scalar, is_tracea
 
 
 class _Unhashable:
-    """Equal only to itself: the value may be mutated, so no trace of it can be reused."""
+    """Wraps a mutable value. It is equal only to itself, so JAX reuses no trace that holds it."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
 
 class Layout(NamedTuple):
+    """The static part of a packed tree.
+
+    Attributes:
+        statics: The position, class and value of each leaf that is not an array.
+        weak: The positions of the leaves that were weakly typed at the start.
+    """
+
     treedef: PyTreeDef
-    statics: tuple[tuple[int, type, object], ...]  # position, type and value of each non-array
-    weak: tuple[int, ...]  # the positions of the leaves that began weak
+    statics: tuple[tuple[int, type, object], ...]
+    weak: tuple[int, ...]
 
 
 class Packed:
-    """A tree as its arrays. The layout is static, so JAX keys its caches on it."""
+    """A tree reduced to its arrays. The layout is static, so it is part of JAX's cache keys."""
 
     __slots__ = ("arrays", "layout")
 
@@ -41,9 +56,9 @@ jax.tree_util.register_pytree_node(Packed, lambda p: (p.arrays, p.layout), Packe
 
 
 def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()) -> PyTree:
-    """`tree` itself, unless `lax` could not carry it or has weak leaves to promote.
+    """Packs the tree if that is needed, and otherwise returns it as it is.
 
-    The scalars at the positions in `settings` stay Python's.
+    The Python numbers at the positions in `settings` are kept static.
     """
     if tree is None:
         return None
@@ -68,7 +83,7 @@ def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()
 
 
 def repack(tree: PyTree, like: PyTree) -> PyTree:
-    """Packs a tree whose structure and non-array leaves are known to be those of `like`."""
+    """Packs a tree that is known to have the same structure and static leaves as `like`."""
     if type(like) is not Packed:
         return tree
     static = static_leaves(like)
@@ -103,10 +118,10 @@ def _hashable(value: object) -> object:
 
 
 def setting_positions(tree: PyTree, *, even_if_traced: bool = False) -> frozenset[int]:
-    """Where the settings are among the leaves.
+    """Returns the positions of the settings among the tree's leaves.
 
-    `jit` and `lax` turn a Python scalar into a weak array. `even_if_traced` finds those too,
-    in the fields that Equinox declares as Python numbers.
+    `jit` and `lax` turn a Python number into a weak array. With `even_if_traced`, such arrays count
+    too, if Equinox declares their field as a Python number.
     """
     found = set()
     for position, (leaf, module, field) in _scalars_in_modules(tree, even_if_traced).items():
@@ -117,7 +132,7 @@ def setting_positions(tree: PyTree, *, even_if_traced: bool = False) -> frozense
 
 
 def floats_in_own_modules(tree: PyTree) -> list[KeyPath]:
-    """The Python floats in the user's modules, which `equinox.filter_grad` would pass over."""
+    """Finds the Python floats in the user's modules, which `equinox.filter_grad` skips."""
     positions = [
         position
         for position, (leaf, module, field) in _scalars_in_modules(tree, False).items()
@@ -128,7 +143,7 @@ def floats_in_own_modules(tree: PyTree) -> list[KeyPath]:
 
 
 def _scalars_in_modules(tree: PyTree, weak_too: bool) -> dict[int, tuple[object, type, object]]:
-    """By position: the scalar, the innermost module that holds it, and in which field."""
+    """Returns, by position, each scalar with its innermost Equinox module and field name."""
 
     def is_scalar(leaf: object) -> bool:
         aval = aval_of(leaf) if weak_too else None
@@ -149,7 +164,7 @@ def _scalars_in_modules(tree: PyTree, weak_too: bool) -> dict[int, tuple[object,
 
 
 def _declared_by_equinox(module: type, field: object) -> object:
-    """The field's annotation in one of Equinox's layers, which `module` may extend."""
+    """Returns the field's annotation, if `module` inherits it from an Equinox layer."""
     layers = (base for base in module.__mro__ if base.__module__.startswith("equinox.nn"))
     annotations = (inspect.get_annotations(layer) for layer in layers)
     return next((declared[str(field)] for declared in annotations if field in declared), None)

@@ -1,8 +1,8 @@
-"""Keeping data from riding through a loop or branch as if it were a setting.
+"""Refusing objects that hold data, but would pass through a loop or branch as constants.
 
-A leaf that is neither an array nor a pytree is handed to the body as it is, once, while that
-is traced. That is right for a function or a config object, and wrong for anything that should
-be sliced, counted in, or filled with results.
+A leaf that is neither an array nor a pytree is given to the body as it is, once, while the body is
+traced. That is right for a function or a config object. It is wrong for anything that should be
+sliced, updated or filled with results, and the mistake would not raise by itself.
 """
 
 import array
@@ -23,8 +23,8 @@ from jaxtyping import PyTree
 
 from .._core.diff import Drift, describe
 from .._core.types import Leaf
-from .._report.advice import REGISTER
 from .._report.errors import DriftError
+from .._report.formatting import REGISTER
 from .._report.sites import Owner, owner
 from .packing import static_leaves, unpack
 
@@ -43,7 +43,7 @@ def refuse_untyped_arrays(packed: PyTree, root: str) -> None:
 
 
 def refuse_unsliced_data(xs: PyTree, length: int | None) -> None:
-    """Refuses the objects in `xs` that look as if each step should get one row of them."""
+    """Raises if an object in `xs` looks as if each step should get one row of it."""
     refuse_untyped_arrays(xs, "xs")
     lengths = {length, *(x.shape[0] for x in jax.tree.leaves(xs) if np.ndim(x))} - {None}
     for position, leaf in static_leaves(xs).items():
@@ -55,7 +55,7 @@ def refuse_unsliced_data(xs: PyTree, length: int | None) -> None:
         held = (x for x in _reachable(leaf) if isinstance(x, jax.Array | np.ndarray) and x.ndim)
         if any(x.shape[0] in lengths or not lengths for x in held):
             reason = (
-                "holds an array as long as the scan, but is no pytree, so each step would get "
+                "holds an array as long as the scan, but is not a pytree, so each step would get "
                 f"all of it. {REGISTER}, or close over it"
             )
             raise _refusal(xs, position, "xs", reason)
@@ -64,7 +64,7 @@ def refuse_unsliced_data(xs: PyTree, length: int | None) -> None:
 def refuse_escaping_tracers(packed: PyTree, root: str, given: "Untouched") -> None:
     for position, leaf in static_leaves(packed).items():
         if any(isinstance(x, Tracer) and not given.holds(x) for x in _reachable(leaf)):
-            reason = f"is no pytree, and would carry a traced value out. {REGISTER}"
+            reason = f"is not a pytree, and would carry a traced value out. {REGISTER}"
             raise _refusal(packed, position, root, reason)
 
 
@@ -74,7 +74,7 @@ class _Contents(NamedTuple):
 
 
 class Untouched:
-    """What the static leaves hold, to see afterwards whether a body changed it."""
+    """Records the contents of the static leaves, to check afterwards that the body changed none."""
 
     def __init__(self, **packed: PyTree) -> None:
         self._packed = packed
@@ -89,11 +89,12 @@ class Untouched:
 
     def check(self) -> None:
         for (root, position), contents in self._contents.items():
-            if changed := [c for c in contents if not _same(c.items, _items(c.holder))]:
+            changed = [c for c in contents if not _same(c.items, _items(c.holder))]
+            if changed:
                 for holder, items in changed:
                     _restore(holder, items)
                 reason = (
-                    "is no pytree, and was changed in place. That happens once, while JAX "
+                    "is not a pytree, and was changed in place. That happens once, while JAX "
                     f"traces, and not when the program runs. {REGISTER}, and return the new value"
                 )
                 raise _refusal(self._packed[root], position, root, reason)
@@ -116,7 +117,9 @@ def _reachable(leaf: object) -> Iterator[Leaf]:
 
 
 def _items(value: Leaf) -> dict[object, object]:
-    """What `value` holds directly. Code, and the standard library's machinery, are not opened."""
+    """Returns what `value` holds directly. Functions and the standard library's objects are
+    skipped.
+    """
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, _CONTAINERS):
@@ -143,7 +146,7 @@ def _is_record(value: object) -> bool:
         return False
     module = type(value).__module__
     file = getattr(inspect.getmodule(type(value)), "__file__", None)
-    if file is None:  # a notebook's class, or a built-in one
+    if file is None:  # The class is built in, or was defined in a notebook.
         return module not in sys.builtin_module_names
     return module == "argparse" or owner(file) is not Owner.MACHINERY
 
@@ -156,7 +159,7 @@ def _same(old: dict[object, object], new: dict[object, object]) -> bool:
 
 
 def _restore(holder: Leaf, items: dict[object, object]) -> None:
-    """Leaves no tracer behind in the caller's object."""
+    """Undoes the body's change, so that no tracer is left in the caller's object."""
     if isinstance(holder, dict | set | list | collections.deque):
         holder.clear()
         fill = holder.update if isinstance(holder, dict | set) else holder.extend
