@@ -41,6 +41,8 @@ SETTINGS = {
         *_stable(state_dtype=bf16, rounding="stochastic"),
     ),
     "bf16 state, stochastic weights": (bf16, *_stable(state_dtype=bf16, weights="stochastic")),
+    "8bit state, stochastic weights": (bf16, *_stable(state_dtype="8bit", weights="stochastic")),
+    "8bit state, compensated weights": (bf16, *_stable(state_dtype="8bit", weights="compensated")),
     "int8 state, stochastic weights": (bf16, *_stable(state_dtype=int8, weights="stochastic")),
     "int8 state, compensated weights": (bf16, *_stable(state_dtype=int8, weights="compensated")),
     "flashoptim-jax, `fused=False`": (bf16, *flashoptim_jax.flash_adam(1e-3, fused=False)),

@@ -15,11 +15,12 @@ two that the exponent names, and coarse further away. An octave is a factor of t
     lower tail           1                  14                    28
 
 For example, take a signed array whose largest magnitude is 0.75. The exponent names 1.0, which
-has code 107. The eight codes below it, 99 to 106, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
-as -100 (-0.5625) with probability 0.4, and as -101 (-0.625) with probability 0.6.
+has code 109. The eight codes below it, 101 to 108, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
+as -102 (-0.5625) with probability 0.4, and as -103 (-0.625) with probability 0.6.
 
-Code 0 is zero, and the two largest codes are infinity and NaN. No other value is rounded to
-zero, since it may be a divisor. Signed arrays are int8, and the others are uint8.
+Code 0 is zero, and no other value is rounded to it, since that value may be a divisor. Codes 1 and
+2 are NaN and infinity. They are the smallest so that the largest code is always a finite value.
+Signed arrays are int8, and the others are uint8.
 
 An array of zeros has no exponent to go by, so its next values are stored on the starting grid.
 That is the same grid stretched over four times as many octaves, which covers nearly all of float32.
@@ -59,6 +60,7 @@ Header = UInt32[Array, "*ensemble"]  # a scalar, unless the state was made under
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _OCTAVE = 1 << 23  # in the bits of a float32
 _BF16_OCTAVE, _BF16_LARGEST, _BF16_INFINITY, _BF16_NAN = 1 << 7, 0x7F7F, 0x7F80, 0x7FC0
+_NAN_CODE, _INFINITY_CODE, _FIRST_CODE = 1, 2, 3
 _STRETCH = 2  # The starting grid is 2**2 times as wide as the others.
 
 
@@ -81,11 +83,7 @@ class _Grid(NamedTuple):
     @property
     def exponent_code(self) -> int:
         """The code of `2 ** exponent`."""
-        return 1 + self.lower_tail + 4 * self.middle + 8 * self.top
-
-    @property
-    def infinity_code(self) -> int:
-        return self.exponent_code + self.upper_tail + 1
+        return _FIRST_CODE + self.lower_tail + 4 * self.middle + 8 * self.top
 
     def anchor(self, exponent: Int32[Array, "..."]) -> tuple[Array, Array]:
         """Returns the exponent to measure from, and the base-2 logarithm of the stretch."""
@@ -128,9 +126,9 @@ def encode(x: Float[Array, "*shape"], header: Header, stream: Stream | None, sig
     noise = 1 << 15 if stream is None else random_bits(value, stream).astype(jnp.int32)
     code = ((level + (noise << 7)) >> 23) + grid.exponent_code
 
-    code = jnp.where(magnitude == _INFINITY, grid.infinity_code, code)
+    code = jnp.where(magnitude == _INFINITY, _INFINITY_CODE, code)
     invalid = magnitude > _INFINITY if signed else (magnitude > _INFINITY) | (bits < 0)
-    code = jnp.where(magnitude == 0, 0, jnp.where(invalid, grid.infinity_code + 1, code))
+    code = jnp.where(magnitude == 0, 0, jnp.where(invalid, _NAN_CODE, code))
     codes = jnp.where(bits < 0, -code, code).astype(INT8) if signed else code.astype(UINT8)
     return marked_like(codes, x)
 
@@ -163,10 +161,25 @@ def next_headers(arrays: Sequence[Coded]) -> UInt32[Array, "*ensemble arrays"]:
     All headers are computed as one vector. Otherwise each array would add its own scalar kernels
     and, in `shard_map`, its own collective.
     """
-    largest = [_largest_finite_code(codes, jnp.ndim(header)) for codes, header in arrays]
+    largest = [_largest_code(codes, jnp.ndim(header)) for codes, header in arrays]
     signed = np.array([_grid_of(codes) is _SIGNED for codes, _ in arrays])
     headers = jnp.stack([header for _, header in arrays], -1)
     return _advance(headers, jnp.stack(largest, -1), signed)
+
+
+def split_headers(vector: UInt32[Array, "*ensemble arrays"]) -> list[Header]:
+    """Returns the entries along the last axis.
+
+    Each index is hidden from the compiler in a constant array. XLA's CPU backend would build a
+    plain index into that leaf's kernels, and compile them separately for every leaf.
+    """
+    zero = lax.optimization_barrier(jnp.zeros(2, jnp.uint32))
+    return [_entry(vector, zero, np.array([i, i + 1], np.uint32)) for i in range(vector.shape[-1])]
+
+
+@jax.jit
+def _entry(vector: Array, zero: UInt32[Array, "2"], index: UInt32[Array, "2"]) -> Header:
+    return lax.dynamic_index_in_dim(vector, (zero + index)[0], vector.ndim - 1, keepdims=False)
 
 
 @jax.jit
@@ -176,6 +189,7 @@ def _advance(
     signed: Bool[Array, " arrays"],
 ) -> UInt32[Array, "*ensemble arrays"]:
     exponent, previous = ((headers >> 8) & 255).astype(jnp.int32), (headers >> 16).astype(jnp.int32)
+    largest_code = jnp.where(largest_code < _FIRST_CODE, 0, largest_code)
     largest = jnp.where(
         signed,
         _magnitude_bits(largest_code, exponent, _SIGNED),
@@ -189,18 +203,20 @@ def _advance(
     following = jnp.where(largest > previous, _exponent_above(largest), exponent)
     # An array that has decayed to the lowest code starts afresh. Moving to the starting grid may
     # round it up by as much as four octaves, which must not count as a rise.
-    idle = largest_code <= 1
+    idle = largest_code <= _FIRST_CODE
     largest = jnp.where(idle, largest + (_BF16_OCTAVE << _STRETCH), largest)
     return _pack(exponent, jnp.where(idle, 0, following), largest)
 
 
 @functools.partial(jax.jit, static_argnames="ensemble_axes")
-def _largest_finite_code(codes: Codes, ensemble_axes: int) -> Int32[Array, "*ensemble"]:
-    # Without the barrier, XLA's GPU backend fuses this reduction into the update, which can then no
-    # longer work in place.
-    code = abs(lax.optimization_barrier(unmarked(codes)))
-    finite = jnp.where(code < _grid_of(codes).infinity_code, code, 0)
-    return finite.max(tuple(range(ensemble_axes, codes.ndim)), initial=0).astype(jnp.int32)
+def _largest_code(codes: Codes, ensemble_axes: int) -> Int32[Array, "*ensemble"]:
+    # Without the barrier, XLA's GPU backend fuses the reduction into the update, which can then no
+    # longer work in place. With an `abs` before the reduction, the CPU encodes everything twice.
+    codes, axes = lax.optimization_barrier(unmarked(codes)), tuple(range(ensemble_axes, codes.ndim))
+    largest = codes.max(axes, initial=0).astype(jnp.int32)
+    if _grid_of(codes) is _UNSIGNED:
+        return largest
+    return jnp.maximum(largest, -codes.min(axes, initial=0).astype(jnp.int32))
 
 
 def _magnitude_bits(
@@ -217,8 +233,8 @@ def _magnitude_bits(
     )
     bits = exponent * _BF16_OCTAVE + (eighths_of_an_octave << (4 + stretch))
     bits = jnp.clip(bits, _BF16_OCTAVE, _BF16_LARGEST)
-    special = jnp.where(code == grid.infinity_code, _BF16_INFINITY, _BF16_NAN)
-    return jnp.where(code == 0, 0, jnp.where(code < grid.infinity_code, bits, special))
+    special = jnp.where(code == _INFINITY_CODE, _BF16_INFINITY, _BF16_NAN)
+    return jnp.where(code == 0, 0, jnp.where(code < _FIRST_CODE, special, bits))
 
 
 def _max_over_shards(x: Array, except_over: Axes = frozenset()) -> Array:

@@ -191,7 +191,7 @@ def _split_exponents(exponents: PyTree) -> Sequence[Header | None]:
     (vector,) = entries
     if isinstance(vector, jax.ShapeDtypeStruct):
         return [jax.ShapeDtypeStruct(vector.shape[:-1], vector.dtype)] * (vector.shape[-1] - 1)
-    return list(jnp.unstack(jnp.asarray(vector), axis=-1))[:-1]
+    return eight_bit.split_headers(jnp.asarray(vector))[:-1]
 
 
 def _is_bytes(unit: Stored) -> bool:

@@ -129,7 +129,7 @@ def copy_containers(tree: PyTree) -> PyTree:
 
 
 def snapshot(tree: PyTree) -> PyTree:
-    """Rebuilds all containers, NNX objects too, so that later assignments do not affect the result."""
+    """Rebuilds all containers, NNX objects too, so that later assignments cannot affect them."""
     leaves, treedef = jax.tree.flatten(tree)
     return treedef.unflatten(leaves)
 
