@@ -21,15 +21,15 @@ from matplotlib.figure import Figure
 import stable_state as ss
 
 BATCH, LENGTH, HELD_OUT, RATE, CHECKS = 2, 64, 12, 1e-5, 8
-bf16, int8 = jnp.bfloat16, jnp.int8
+bf16 = jnp.bfloat16
 
 # The weights' dtype, and the options of `stabilize`.
 SETTINGS = {
     "float32": (jnp.float32, {}),
     "unprotected": (bf16, {"state_dtype": jnp.float32, "weights": "nearest"}),
     "bf16-stochastic": (bf16, {"state_dtype": bf16, "weights": "stochastic"}),
-    "int8-compensated": (bf16, {"state_dtype": int8, "weights": "compensated"}),
-    "int8-stochastic": (bf16, {"state_dtype": int8, "weights": "stochastic"}),
+    "8bit-compensated": (bf16, {"state_dtype": "8bit", "weights": "compensated"}),
+    "8bit-stochastic": (bf16, {"state_dtype": "8bit", "weights": "stochastic"}),
 }
 
 
@@ -42,7 +42,7 @@ class Run(typing.NamedTuple):
 def windows():
     """Shuffled runs of tokens: those to train on, and those held out."""
     source = "".join(map(inspect.getsource, (argparse, inspect, typing)))
-    text = " ".join(source.split())  # or most tokens would be indentation
+    text = " ".join(source.split())  # Otherwise most tokens would be indentation.
     tokens = np.array(gpt2.tokenizer().encode(text).ids, np.int32)
     rows = tokens[: len(tokens) // (LENGTH + 1) * (LENGTH + 1)].reshape(-1, LENGTH + 1)
     rows = np.random.default_rng(0).permutation(rows)

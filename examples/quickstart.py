@@ -1,4 +1,4 @@
-"""Training loops that fail with bare optax, and the one line that cures each."""
+"""Training loops that fail with bare optax, and the one line that fixes each."""
 
 import equinox.internal as eqxi
 import jax
@@ -87,6 +87,6 @@ if __name__ == "__main__":
         "1,000 steps of 1e-4 on bf16 weights",
         fine_tune,
         optax.adam(1e-4),
-        state_dtype=jnp.int8,
-        weights="compensated",
+        state_dtype="8bit",
+        weights="stochastic",
     )

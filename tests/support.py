@@ -16,10 +16,11 @@ i8, i32 = jnp.int8, jnp.int32
 
 STOCHASTIC = {"state_dtype": bf16, "rounding": "stochastic", "key": 0}
 INT8 = {"state_dtype": i8}
+EIGHT_BIT = {"state_dtype": "8bit"}
 # Every setting that protects half-precision weights.
 PROTECTED = {
-    f"{jnp.dtype(dtype).name}-{weights}": {"state_dtype": dtype, "weights": weights}
-    for dtype in (f32, bf16, i8)
+    f"{name}-{weights}": {"state_dtype": dtype, "weights": weights}
+    for name, dtype in {"float32": f32, "bfloat16": bf16, "8bit": "8bit", "int8": i8}.items()
     for weights in ("stochastic", "compensated")
 }
 LINE_SEARCH = ("value", "grad", "value_fn")

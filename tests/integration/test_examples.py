@@ -31,7 +31,7 @@ def test_training_on_digits(tmp_path):
 
 
 def test_a_few_steps_of_fine_tuning(tmp_path):
-    only = "--only", "float32", "int8-compensated"
+    only = "--only", "float32", "8bit-stochastic"
     output = run("finetune.py", "--steps", "4", "--plot", tmp_path / "plot.png", *only)
     wide, narrow = np.array(re.findall(r"loss (\S+) -> (\S+) .* peak +(\d+)", output), float)
     assert wide[1] < wide[0] == narrow[0]

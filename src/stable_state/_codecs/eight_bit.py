@@ -40,7 +40,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Bool, Float, Float32, Int32, Integer, UInt32
+from jaxtyping import Array, BFloat16, Bool, Float, Float32, Int, Int32, Integer, UInt32
 
 from .._cast.rounding import (
     Stream,
@@ -137,11 +137,11 @@ def encode(x: Float[Array, "*shape"], header: Header, stream: Stream | None, sig
 def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
     """Returns the stored values. bfloat16 holds every point of the grid exactly."""
     codes = unmarked(coded.codes)
-    grid, code = _grid_of(codes), codes.astype(jnp.int32)
+    grid, code = _grid_of(codes), codes.astype(jnp.int16)
     bits = _magnitude_bits(abs(code), _per_element(coded.header & 255, codes), grid)
     if grid is _SIGNED:
-        bits |= code & 0x8000
-    return marked_like(lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16), coded.codes)
+        bits |= code & np.int16(-0x8000)
+    return marked_like(lax.bitcast_convert_type(bits, jnp.bfloat16), coded.codes)
 
 
 @functools.partial(jax.jit, static_argnames="ensemble_axes")
@@ -220,10 +220,13 @@ def _largest_code(codes: Codes, ensemble_axes: int) -> Int32[Array, "*ensemble"]
 
 
 def _magnitude_bits(
-    code: Int32[Array, "*shape"], exponent: Int32[Array, "..."], grid: _Grid
-) -> Int32[Array, "*shape"]:
-    """Returns the bits of the bfloat16 value that each non-negative code stands for."""
-    exponent, stretch = grid.anchor(exponent)
+    code: Int[Array, "*shape"], exponent: Int32[Array, "..."], grid: _Grid
+) -> Int[Array, "*shape"]:
+    """Returns the bits of the bfloat16 value that each non-negative code stands for.
+
+    Nothing here overflows 16 bits, in which a CPU decodes twice as many elements at once.
+    """
+    exponent, stretch = (x.astype(code.dtype) for x in grid.anchor(exponent))
     level = code - grid.exponent_code
     below = jnp.minimum(level, 0)
     eighths_of_an_octave = (
@@ -231,10 +234,10 @@ def _magnitude_bits(
         - 6 * jnp.maximum(below, -4 * grid.middle - 8 * grid.top)
         - jnp.maximum(below, -8 * grid.top)
     )
-    bits = exponent * _BF16_OCTAVE + (eighths_of_an_octave << (4 + stretch))
-    bits = jnp.clip(bits, _BF16_OCTAVE, _BF16_LARGEST)
+    # bfloat16 has 16 values in each eighth of an octave.
+    eighths = jnp.clip(8 * exponent + (eighths_of_an_octave << stretch), 8, _BF16_LARGEST // 16)
     special = jnp.where(code == _INFINITY_CODE, _BF16_INFINITY, _BF16_NAN)
-    return jnp.where(code == 0, 0, jnp.where(code < _FIRST_CODE, special, bits))
+    return jnp.where(code == 0, 0, jnp.where(code < _FIRST_CODE, special, eighths * 16))
 
 
 def _max_over_shards(x: Array, except_over: Axes = frozenset()) -> Array:
