@@ -85,10 +85,11 @@ def test_noise_in_shard_map_differs_between_shards_and_not_between_replicas():
     tx = ss.stabilize(optax.trace(0.5), **STOCHASTIC)
     stored = lambda x: tx.update(x, tx.init(x))[1].inner.trace
     shards = per_device(
-        stored, jnp.full((4, 4096), 1 + 2**-8) + jnp.array([[0], [0], [2**-20], [0]])
+        stored, jnp.full((4, 4096), 1 + 2**-8) + jnp.array([[0], [2**-20], [2**-6], [0]])
     )
-    assert_same_bits(shards[0], shards[1])
-    assert_close((shards[0] == shards[2]).mean(), 0.5, atol=0.04)
+    assert_same_bits(shards[0], shards[3])
+    assert (shards[0] == shards[1]).mean() > 0.99  # A few ULPs apart, they are still replicas.
+    assert_close((shards[0] == shards[2] - 2**-6).mean(), 0.5, atol=0.04)
 
 
 @pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
@@ -133,7 +134,8 @@ def test_int8_on_a_mesh_that_splits_its_blocks(kind):
     mesh = Mesh(np.array(jax.devices()[:3]), ("d",), axis_types=(kind,))
     tx, x = ss.stabilize(optax.trace(0.5), **INT8), jnp.linspace(-1, 2, 96)
     stored = lambda x: jax.jit(tx.update)(x, tx.init(x))[1]
-    assert_same_bits(stored(put(x, mesh, "d")), stored(x))
+    with pytest.warns(ss.PrecisionWarning, match='state_dtype="8bit"'):
+        assert_same_bits(stored(put(x, mesh, "d")), stored(x))
 
 
 def test_widening_for_a_loop_is_not_cached_for_other_callers():

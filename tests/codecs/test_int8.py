@@ -120,7 +120,7 @@ def test_a_derivative_through_it_warns():
 
 def test_the_saved_format():
     """Checkpoints hold these paths, types and bits."""
-    tx = ss.stabilize(optax.trace(0.9), weights="compensated", **INT8)
+    tx = ss.stabilize(optax.trace(0.9), weights="compensated", key=0, **INT8)
     w = jnp.ones(64, jnp.bfloat16)
     state = tx.update((jnp.arange(64.0) - 3.3) / 1024, tx.init(w), w)[1]
     items = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(state)}
@@ -130,3 +130,13 @@ def test_the_saved_format():
         ".noise": ("uint32", [4070199207, 4202968722, 1]),
         ".residuals": ("int8", [44, 108, -42, -10, 22, 54]),
     }
+
+
+def test_init_rounds_to_the_nearest_code():
+    values = np.linspace(0.5, 1, 4096, dtype=np.float32)
+    start = optax.GradientTransformation(
+        lambda w: optax.TraceState(values), optax.identity().update
+    )
+    state = ss.stabilize(start, store={"trace": jnp.int8}).init(jnp.ones(4096))
+    errors = np.asarray(ss.plain_state(state).trace) - values
+    assert abs(errors.mean()) < 0.2 * abs(errors).max()

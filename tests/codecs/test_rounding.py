@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import STOCHASTIC, assert_close, assert_same_bits, bf16, f32, f64, types
+from support import (
+    STOCHASTIC,
+    assert_close,
+    assert_same_bits,
+    bf16,
+    f32,
+    f64,
+    fixed_step,
+    iterate,
+    mean,
+    types,
+)
 
 import stable_state as ss
 
@@ -67,7 +78,7 @@ def test_reproducible_from_any_form_of_key():
     for key in jax.random.key(7), jax.random.PRNGKey(7), np.int64(7):
         assert_same_bits(rounded(x, key), rounded(x, 7))
     assert_same_bits(jax.jit(lambda: rounded(x, 7))(), rounded(x, 7))
-    assert_same_bits(rounded(x, None), rounded(x, 0))
+    assert_same_bits(rounded(x, None), jax.jit(lambda x: rounded(x, None))(x))
     rbg = jax.random.key(7, impl="rbg")
     assert_same_bits(rounded(x, jax.random.key_data(rbg)), rounded(x, rbg))
 
@@ -102,3 +113,26 @@ def test_count_is_the_inner_states(options):
 def test_a_bare_state_is_told_how_to_continue():
     with pytest.raises(ss.DriftError, match="convert_state"):
         ss.stabilize(remember, **STOCHASTIC).update(jnp.ones(2), jnp.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, bf16, jnp.float8_e5m2])
+def test_the_largest_value_is_not_rounded_up_to_infinity(dtype):
+    largest = float(jnp.finfo(dtype).max)
+    just_above = jnp.full(4096, largest * (1 + float(jnp.finfo(dtype).eps) / 8))
+    assert mean(ss.cast_like(just_above, jnp.zeros(4096, dtype), key=0)) == largest
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float16])
+def test_cast_like_rounds_any_narrow_float_without_bias(dtype):
+    value = 1 + float(jnp.finfo(dtype).eps) / 4
+    got = ss.cast_like(jnp.full(1 << 14, value), jnp.zeros(1 << 14, dtype), key=1)
+    assert_close(mean(got) - 1, value - 1, rtol=0.06)
+
+
+def test_init_in_every_round_draws_new_noise():
+    def train(**options):
+        tx = ss.stabilize(optax.sgd(1e-4), weights="stochastic", **options)
+        one_round = lambda w: iterate(fixed_step(tx, jnp.ones(2048)), (w, tx.init(w)), 10)[0]
+        return np.asarray(iterate(one_round, jnp.ones(2048, bf16), 100), f32)
+
+    assert abs(train() - 0.9).max() < 0.1 < abs(train(key=0) - 0.9).max()

@@ -1,4 +1,4 @@
-"""Large leaves, which take turns on the CPU."""
+"""Large leaves, which the CPU updates one parameter at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import optax
 import pytest
 from jax.sharding import AxisType
 from support import (
+    EIGHT_BIT,
     PROTECTED,
     STOCHASTIC,
     assert_close,
@@ -15,8 +16,8 @@ from support import (
     f32,
     fixed_step,
     mesh_of,
+    narrow_state,
     nbytes,
-    operations,
     per_device,
     protected,
     put,
@@ -46,12 +47,12 @@ def compiled_step(tx, layers):
 
 
 @protected
-def test_large_leaves_taking_turns_changes_no_value(options):
+def test_scheduling_changes_no_value(options):
     tx = ss.stabilize(optax.trace(0.5), **options)
     w = [jnp.linspace(0, i + 1, 1 << 16).astype(bf16) for i in range(3)]
     state = tx.update(w, tx.init(w), w)[1]
     nothing_narrow = options == {"state_dtype": f32, "weights": "stochastic"}
-    assert ("cond" in operations(tx.update, w, state, w)) != nothing_narrow
+    assert ("stablehlo.case" in jax.jit(tx.update).lower(w, state, w).as_text()) != nothing_narrow
     assert_same_bits(jax.jit(tx.update)(w, state, w), tx.update(w, state, w))
 
 
@@ -59,12 +60,13 @@ def test_large_leaves_taking_turns_changes_no_value(options):
     ("options", "kept", "temporary"),
     [
         (PROTECTED["bfloat16-stochastic"], 4.01, 0.6),
-        (PROTECTED["int8-stochastic"], 2.13, 0.6),
+        (PROTECTED["8bit-stochastic"], 2.001, 0.3),
+        (PROTECTED["8bit-compensated"], 3.001, 0.8),
         (PROTECTED["int8-compensated"], 3.13, 2.5),
     ],
 )
 def test_a_donated_step_keeps_the_memory_saving(options, kept, temporary):
-    """In bytes a parameter, as XLA plans them. Without turns, the temporaries exceed 2."""
+    """In bytes a parameter, as XLA plans them. Without scheduling, the temporaries exceed 2."""
     tx, w = ss.stabilize(optax.adam(0.1), **options), [jnp.ones((256, 256), bf16)] * 16
     size, state = 16 * 256 * 256, tx.init(w)
     step = jax.jit(lambda carry, grads: fixed_step(tx, grads)(carry), donate_argnums=0)
@@ -74,9 +76,9 @@ def test_a_donated_step_keeps_the_memory_saving(options, kept, temporary):
     )
 
 
-@pytest.mark.parametrize("name", ["int8-stochastic", "int8-compensated"])
+@pytest.mark.parametrize("name", ["8bit-stochastic", "int8-compensated"])
 def test_the_saving_outlasts_a_backward_pass_and_clipping(name):
-    """XLA may keep a second, bf16 gradient. Turns that do not wait for it take 5 to 8 bytes."""
+    """XLA may keep a second, bf16 gradient. Reads that do not wait for it take 5 to 8 bytes."""
 
     def temporaries(tx):
         return compiled_step(tx, [LAYER] * 16).memory_analysis().temp_size_in_bytes
@@ -96,7 +98,7 @@ def test_no_gradient_is_computed_for_a_frozen_weight():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_turns_add_no_collective_to_a_data_parallel_step(kind):
+def test_scheduling_adds_no_collective_to_a_data_parallel_step(kind):
     mesh, bare = mesh_of(kind), optax.sgd(0.1)
     layers, x = [put(LAYER, mesh)] * 3, put(jnp.ones((4, 256)), mesh, "d")
     tx = ss.stabilize(optax.adam(0.1), **PROTECTED["int8-compensated"])
@@ -105,13 +107,23 @@ def test_turns_add_no_collective_to_a_data_parallel_step(kind):
     assert sum(r.count("256,256") for _, r in got) == sum(r.count("256,256") for _, r in want) == 3
 
 
-def test_gradients_may_be_batched_varying_or_differentiated():
-    tx, w = ss.stabilize(optax.trace(0.5), **STOCHASTIC), [jnp.ones((256, 256))] * 2
-    scales = jnp.arange(4.0)
+@pytest.mark.parametrize("options", [STOCHASTIC, EIGHT_BIT], ids=["bf16", "8bit"])
+@narrow_state
+def test_gradients_may_be_batched_varying_or_differentiated(options):
+    tx, w = ss.stabilize(optax.trace(0.5), **options), [jnp.ones((256, 256))] * 2
+    scales = jnp.array([0, 0.25, 1, 64])
 
-    def first(scale):
-        return tx.update(grads := [scale * x for x in w], tx.init(grads))[0][1][0, 0]
+    def second_update(scale):
+        grads = [scale * x for x in w]
+        return tx.update(grads, tx.update(grads, tx.init(grads))[1])[0][1][0, 0]
 
-    assert_close(jax.jit(jax.vmap(first))(scales), scales)
-    assert_close(jax.jit(jax.grad(first))(2.0), 1)
-    assert_close(per_device(lambda scale: first(scale[0])[None], scales), scales)
+    assert_close(jax.jit(jax.vmap(second_update))(scales), 1.5 * scales)
+    assert_close(jax.jit(jax.grad(second_update))(2.0), 1.5 if options is STOCHASTIC else 1)
+    assert_close(per_device(lambda scale: second_update(scale[0])[None], scales), 1.5 * scales)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_a_program_for_another_platform_has_no_branches(platform):
+    tx, w = ss.stabilize(optax.adam(0.1), **PROTECTED["8bit-compensated"]), [LAYER] * 2
+    traced = jax.jit(tx.update).trace(w, jax.eval_shape(tx.init, w), w)
+    assert "stablehlo.case" not in traced.lower(lowering_platforms=(platform,)).as_text()

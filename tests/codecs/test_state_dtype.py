@@ -84,7 +84,8 @@ def test_state_dtype_is_a_floor(x64):
     assert dtypes(f64) == [f64, jnp.complex128, f64]
     again = ss.stabilize(ss.stabilize(optax.trace(0.9)), state_dtype=f64)
     assert again.init(jnp.ones(2, f32)).trace.dtype == f64
-    assert dtypes(bf16) == [bf16, jnp.complex64, bf16]
+    with pytest.warns(ss.PrecisionWarning, match="no narrow format for complex"):
+        assert dtypes(bf16) == [bf16, jnp.complex64, bf16]
 
 
 @pytest.mark.parametrize("options", [{"state_dtype": f32}, {"state_dtype": bf16}, STOCHASTIC])

@@ -216,3 +216,64 @@ def test_random_branches_against_lax_and_python(values, index):
     except TypeError:
         return
     assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("depth", [3, 7])
+def test_each_branch_of_a_drifting_chain_is_traced_once(depth):
+    traces = []
+
+    def chain(level, x):
+        traces.append(level)
+        return ss.cond(x > level, lambda x: 0, lambda x: chain(level - 1, x), x) if level else x
+
+    assert chain(depth, f32(0.5)) == 0.5
+    assert len(traces) == depth + 1
+
+
+def test_an_error_deep_in_a_chain_is_raised_without_tracing_again():
+    traces = []
+
+    def chain(level):
+        traces.append(level)
+        return ss.cond(True, lambda: 0, lambda: chain(level - 1)) if level else len(level)
+
+    with pytest.raises(TypeError, match="has no len"):
+        chain(5)
+    assert len(traces) == 6
+
+
+@pytest.mark.parametrize("other", [lambda n: f32(0), lambda n: 0], ids=["agrees", "drifts"])
+def test_a_nested_check_raises_only_for_the_branch_that_is_taken(other):
+    inner = lambda n: ss.cond(n > 0, lambda: n, lambda: f32(0.5))
+    outer = jax.vmap(lambda taken, n: ss.cond(taken, inner, other, n))
+    numbers = jnp.array([3, 2**24 + 1])
+    assert outer(jnp.array([True, False]), numbers).tolist() == [3, 0]
+    with pytest.raises(Exception, match="rounded an integer"):
+        jax.block_until_ready(outer(jnp.array([True, True]), numbers))
+
+
+def test_a_negative_constant_beside_an_unsigned_value():
+    choose = lambda pred, n: ss.cond(pred, lambda: -1, lambda: n)
+    assert (choose(True, jnp.uint32(3)).item(), choose(False, jnp.uint32(3)).item()) == (-1, 3)
+    with pytest.raises(Exception, match="wrapped an integer"):
+        choose(False, jnp.uint32(2**31))
+
+
+@pytest.mark.parametrize(
+    "leaves", [("relu", "gelu"), (jnp.sin, jnp.cos), (lambda x: x, lambda x: -x)]
+)
+def test_unequal_static_leaves_are_refused_and_told_apart(leaves):
+    with pytest.raises(ss.DriftError, match="same object") as caught:
+        ss.cond(False, lambda: (0, leaves[0]), lambda: (f32(1), leaves[1]))
+    (drift,) = caught.value.drifts
+    assert drift.before != drift.after
+
+
+def test_unequal_equinox_settings_come_from_the_branch_that_is_taken():
+    branches = [lambda p=p: eqx.nn.Dropout(p) for p in (0.25, 0.5)]
+    assert [float(ss.switch(i, branches).p) for i in (0, 1)] == [0.25, 0.5]
+
+
+def test_varying_axes_are_joined():
+    choose = lambda x: ss.cond(x[0] > 1, lambda: jnp.zeros(1), lambda: x + 1)
+    assert per_device(choose, jnp.arange(4.0)).tolist() == [1, 2, 0, 0]

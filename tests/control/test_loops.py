@@ -8,6 +8,8 @@ import weakref
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -370,3 +372,87 @@ def test_random_bodies_widened_against_python(loop, init, terms):
     assert [float(x) for x in got] == [float(x) for x in want]
     strong = [isinstance(x, jax.Array) for x in init]
     assert not all(strong) or types(got) == types(want)
+
+
+def test_nested_widening_loops_are_traced_polynomially():
+    traces = []
+
+    def nest(depth):
+        traces.append(depth)
+        if not depth:
+            return jnp.int32(100)
+        return ss.fori_loop(0, 2, lambda _, n: n + nest(depth - 1), jnp.int8(0), on_drift="widen")
+
+    assert nest(6) == 6400
+    assert traces.count(0) <= 7
+
+
+def test_inner_loops_do_not_take_each_others_types():
+    seen = []
+
+    def total(xs):
+        return ss.scan(lambda n, x: (n + x, None), jnp.int8(0), xs, on_drift="widen")[0]
+
+    def body(_, n):
+        seen[:] = [total(jnp.ones(2, dtype)) for dtype in (f32, jnp.int16)]
+        return n + seen[0]
+
+    assert ss.fori_loop(0, 2, body, jnp.int8(0), on_drift="widen") == 4
+    assert [x.dtype for x in seen] == [f32, jnp.int16]
+
+
+@pytest.mark.parametrize("options", [{"check_values": True}, {"on_drift": "widen"}])
+def test_a_restart_checks_the_initial_value(options):
+    """`lax` promotes a weak carry only once, so the first leaf makes the loop start again."""
+    shift = lambda c, _: ((c[1], c[1] + f32(0.5)), None)
+    run = jax.jit(lambda n: ss.scan(shift, (n, 0), length=1, **options))
+    assert run(2**24)[0][1] == 0.5
+    with pytest.raises(Exception, match="rounded an integer"):
+        jax.block_until_ready(run(2**24 + 1))
+
+
+def test_a_constant_that_does_not_fit_the_carry():
+    run = lambda **options: ss.fori_loop(
+        0, 1, lambda *_: {"n": -1}, {"n": jnp.uint32(3)}, **options
+    )
+    with pytest.raises(ss.DriftError, match=r"carry\['n'\] is -1, which does not fit in uint32"):
+        run()
+    assert run(on_drift="widen")["n"].item() == -1
+
+
+ENTRY_POINTS = {
+    "scan": lambda f, c, **o: ss.scan(lambda c, _: (f(c), None), c, length=1, **o),
+    "while_loop": lambda f, c, **o: ss.while_loop(lambda _: False, f, c, **o),
+    "fori_loop": lambda f, c, **o: ss.fori_loop(0, 1, lambda _, c: f(c), c, **o),
+    "stabilize_step": lambda f, c, **o: ss.stabilize_step(f, **o)(c),
+    "cond": lambda f, c, **o: ss.cond(True, f, lambda c: c, c, **o),
+    "switch": lambda f, c, **o: ss.switch(0, [lambda c: c, f], c, **o),
+    "update": lambda f, c, **o: ss.stabilize(
+        optax.GradientTransformation(lambda _: c, lambda g, s, p=None: (g, f(s))), **o
+    ).update((), c),
+}
+POLICIES = {"cond": ["widen", "raise"], "switch": ["widen", "raise"]}
+POLICIES |= dict.fromkeys(["stabilize_step", "update"], ("cast", "warn", "raise"))
+RESTRUCTURINGS = [
+    lambda node: {"Total": node["total"], "n": node["n"]},
+    lambda node: {"n": node["n"]},
+    lambda node: node | {"extra": node["n"]},
+    lambda node: node | {"total": None},
+    lambda node: node | {"total": [node["total"]]},
+    lambda node: node | {"total": "text"},
+    lambda node: tuple(node.values()),
+]
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(RESTRUCTURINGS), st.sampled_from([0, 0.5, np.int8(1)]), st.booleans())
+def test_any_change_of_structure_raises_with_its_path(restructure, start, also_drifts):
+    carry = {"a": start, "stats": {"total": jnp.ones(1), "n": start}}
+
+    def step(c):
+        return {"a": c["a"] + f32(1) if also_drifts else c["a"], "stats": restructure(c["stats"])}
+
+    for name, run in ENTRY_POINTS.items():
+        for on_drift in POLICIES.get(name, ("cast", "warn", "widen", "raise")):
+            with pytest.raises(ss.DriftError, match=r"\['stats'\]"):
+                run(step, carry, on_drift=on_drift)

@@ -104,3 +104,9 @@ def test_shows_progress_when_slow(monkeypatch, capsys):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_equal_rows_are_folded():
+    report = ss.audit(ss.stabilize(optax.sgd(0.1)), jnp.ones(3))
+    assert len(report.rows) == 12
+    assert str(report).splitlines()[:3] == ["state    mix", "stable   all 12 mixes", ""]

@@ -1,3 +1,4 @@
+import copy
 import gc
 import inspect
 import weakref
@@ -6,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import io_callback
 from support import Strict, assert_close, bf16, compilations, f32, mesh_of, put, recorded_warnings
 
 import stable_state as ss
@@ -134,3 +136,81 @@ def test_bad_input():
         ss.watch(3)
     with pytest.raises(ValueError, match="'warn' or 'raise'"):
         ss.watch(abs, on_drift="cast")
+
+
+def test_compares_with_the_most_similar_earlier_compile():
+    step = ss.watch(jax.jit(lambda x, y: x.sum() + y.sum()))
+    step(jnp.ones(1), jnp.ones(1))
+    report(step, jnp.ones(2), jnp.ones(2))
+    assert [drift.path for drift in report(step, jnp.ones(1), jnp.ones(3)).drifts] == ["y"]
+
+
+@pytest.mark.parametrize("callback", [jax.debug.callback, lambda f, w: io_callback(f, None, w)])
+def test_ignores_what_a_callback_compiles(callback):
+    def compile_something(_):
+        jax.jit(lambda x: x + 1).lower(1).compile()
+
+    def step(w, i):
+        jax.lax.cond(i == 2, lambda: callback(compile_something, w), lambda: None)
+        return w + 1
+
+    step, w = ss.watch(jax.jit(step, donate_argnums=0), on_drift="raise"), jnp.ones(3)
+    for i in range(4):
+        w = step(w, i)
+    assert w[0] == 5
+
+
+def test_lets_debug_nans_raise_its_own_error():
+    step = ss.watch(jax.jit(lambda x: jnp.log(jnp.tan(x))), on_drift="raise")
+    good, bad = jnp.ones(13), -jnp.ones(13)
+    with jax.debug_nans(True):
+        step(good)
+        with pytest.raises(FloatingPointError):
+            step(bad)
+
+
+def test_accepts_a_profile_guided_recompile():
+    jitted, x = jax.jit(lambda x: x + 1), jnp.ones(2)
+    step, wider = ss.watch(jitted, on_drift="raise"), jnp.ones(3)
+    step(x)
+    jax.config.update("jax_enable_pgle", True)
+    try:
+        with compilations() as compiled:
+            step(x)
+        with pytest.raises(ss.DriftError):
+            step(wider)
+    finally:
+        jax.config.update("jax_enable_pgle", False)
+    assert compiled
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.vmap])
+def test_says_nothing_under_a_transformation(transform):
+    step = ss.watch(jax.jit(lambda x: jnp.sum(2 * x)), on_drift="raise")
+    step(jnp.ones(2))
+    assert_close(transform(step)(jnp.ones(2)), 2)
+
+
+def test_a_copy_watches_too():
+    step = ss.watch(jax.jit(lambda x: x + 1))
+    step(jnp.ones(2))
+    copied = copy.deepcopy(step)
+    copied(jnp.ones(2))
+    assert "float32[2] -> float32[5]" in str(report(copied, jnp.ones(5)))
+
+
+@pytest.mark.parametrize("lower", [lambda f, x: f.lower(x), lambda f, x: f.trace(x).lower()])
+def test_a_program_compiled_ahead_of_time_counts_as_the_first(lower):
+    compiled, only_lowered = (ss.watch(jax.jit(lambda batch: batch.sum())) for _ in range(2))
+    lower(compiled, jax.ShapeDtypeStruct((4,), f32)).compile()
+    lower(only_lowered, jax.ShapeDtypeStruct((4,), f32))
+    sharded = put(jnp.ones(4), mesh_of(), "d")
+    assert only_lowered(sharded) == 4
+    assert [d.changes for d in report(compiled, sharded).drifts] == [("placement",)]
+
+
+def test_raises_no_error_once_an_argument_has_been_donated():
+    first, second = jax.jit(lambda w: w + 1, donate_argnums=0), jax.jit(lambda w, x: w + x.sum())
+    step = ss.watch(lambda w, x: second(first(w), x), on_drift="raise")
+    w = step(jnp.ones(2), jnp.ones(2))
+    assert "x   float32[2] -> float32[3]" in str(report(step, w, jnp.ones(3)))

@@ -38,3 +38,11 @@ def test_a_few_steps_of_fine_tuning(tmp_path):
     assert narrow[1] < narrow[0]
     assert narrow[2] < wide[2]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fsdp_training_resumes_on_another_mesh():
+    output = run("fsdp.py", "--steps", "8")
+    unbroken, resumed = map(float, re.findall(r"(\S+) (?:unbroken|resumed)", output))
+    assert "mesh (2, 4)   step   8" in output
+    assert resumed == pytest.approx(unbroken, rel=0.005)
+    assert unbroken < 3

@@ -6,18 +6,20 @@ import equinox as eqx
 import jax.numpy as jnp
 import pytest
 from catalogue import OPTIMIZERS, RATE
-from released.resuming import FACTS, TEMPLATE, check_resumes
-from released.runs import FOLDER, RUNS, rounding_bits, stored_dtypes
+from released.resuming_1 import FACTS, TEMPLATE, check_resumes
+from released.runs_1 import FOLDER, RUNS, rounding_bits, stored_dtypes
 
 import stable_state as ss
 
-# The fields that format 1 narrowed, and that cannot bear it.
+# The fields that format 1 narrowed, and that need float32.
 WIDENED = {
     "adafactor": ["v_row", "v_col"],
     "apply_every": ["grad_acc"],
     "cocob": ["cumulative_gradients", "scale", "subgradients", "reward"],
     "galore": ["projector"],
     "madgrad": ["grad_sum_sq", ".s["],
+    "momo": ["exp_avg"],
+    "momo_adam": [".exp_avg["],
     "multi_steps": ["acc_grads"],
     "sm3": [".mu"],
 }

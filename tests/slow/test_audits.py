@@ -18,7 +18,7 @@ def test_lbfgs_has_weak_leaves_and_the_cure_works():
     assert not ss.audit(ss.stabilize(optax.lbfgs(), **report.options), params, loss=loss)
 
 
-@pytest.mark.parametrize("setting", ["bfloat16-stochastic", "int8-compensated"])
+@pytest.mark.parametrize("setting", ["bfloat16-stochastic", "8bit-compensated"])
 @pytest.mark.parametrize("make", [optax.adamw, optax.lion])
 def test_the_protected_settings_are_clean(make, setting):
     params = {"w": jnp.ones((9, 9), bf16), "b": jnp.ones(3, bf16)}
@@ -89,3 +89,79 @@ def test_an_optimizer_that_measures_distance_is_sent_to_compensated_weights(opti
     report = ss.audit(ss.stabilize(bare, **options) if options else bare, w)
     assert report.options == {"state_dtype": f32, "weights": "compensated"}
     assert ss.audit(ss.stabilize(bare, **report.options), w).rows[0].sound
+
+
+def protected_adam():
+    return ss.stabilize(optax.adam(2e-4), weights="stochastic")
+
+
+@pytest.mark.parametrize(
+    ("tx", "stuck"),
+    [
+        (optax.chain(protected_adam(), optax.scale(0.5)), ("params['a']", "params['b']")),
+        (optax.chain(optax.scale(0.5), protected_adam()), ()),
+        (
+            optax.multi_transform(
+                {0: protected_adam(), 1: optax.adam(2e-4)}, {"a": 0, "b": 1, "f": 1}
+            ),
+            ("params['b']",),
+        ),
+    ],
+    ids=["scaled afterwards", "scaled before", "half protected"],
+)
+def test_each_weight_is_judged_by_what_happens_to_it(tx, stuck):
+    params = {"a": jnp.ones(64, bf16), "b": jnp.ones(64, bf16), "f": jnp.ones(4)}
+    assert ss.audit(tx, params).rows[0].stuck_weights == stuck
+
+
+def test_steps_after_a_schedule_has_ended_are_not_judged():
+    adam = optax.adam(optax.cosine_decay_schedule(2e-3, 1500))
+
+    def update(grads, state, w):
+        step, inner = adam.update(grads, state[0])
+        return (w - 0.1 * state[1] + 0.1 * (state[1] + step)) - w, (inner, state[1] + step)
+
+    bare = optax.GradientTransformation(lambda w: (adam.init(w), w + 0), update)
+    w = jax.random.normal(jax.random.key(0), (16, 16), bf16) / 6
+    assert not ss.audit(ss.stabilize(bare, **PROTECTED["8bit-stochastic"]), w)
+
+
+def soap():
+    """Adam in the eigenbasis of the gradients' covariance, which is refreshed every ten steps."""
+    adam = optax.adam(1e-3, b2=0.95)
+
+    def init(w):
+        return adam.init(w), jnp.zeros((len(w),) * 2), jnp.eye(len(w)), jnp.zeros_like(w)
+
+    def update(g, state, _=None):
+        moments, gram, basis, momentum = state
+        momentum = 0.5 * momentum + 0.5 * g
+        gram = 0.95 * gram + 0.05 * momentum @ momentum.T
+        step, moments = adam.update(basis.T @ g, moments)
+        refreshed = jnp.where(moments[0].count % 10, basis, jnp.linalg.qr(gram @ basis)[0])
+        return basis @ step, (moments, gram, refreshed, momentum)
+
+    return optax.GradientTransformation(init, update)
+
+
+def test_updates_that_differ_but_train_as_well_are_accepted(monkeypatch):
+    tx, w = ss.stabilize(soap(), **PROTECTED["8bit-stochastic"]), jnp.ones((16, 12), bf16)
+    assert not ss.audit(tx, w)
+    monkeypatch.setattr("stable_state._inspect.trial._trains_as_well", lambda *_: False)
+    assert ss.audit(tx, w).rows[0].wrong_updates == ("params",)
+
+
+def test_half_precision_weights_are_recommended_bf16_state():
+    report = ss.audit(optax.adam(1e-5), jnp.ones(8, bf16))
+    assert report.options == {"state_dtype": bf16, "weights": "stochastic"}
+
+
+def test_one_field_that_needs_float32_is_named_in_store():
+    def update(g, state):  # It takes the difference between a number near 1,000 and 1,000.
+        fast, offset = 0.9 * state["fast"] + 0.1 * g, 1000 + g
+        return fast + state["offset"] - 1000, {"fast": fast, "offset": offset}
+
+    bare = own(lambda w: {"fast": jnp.zeros_like(w), "offset": jnp.full_like(w, 1000)}, update)
+    report = ss.audit(ss.stabilize(bare, **STOCHASTIC), jnp.ones(16))
+    assert 'store={"offset": jnp.float32}' in str(report)
+    assert not ss.audit(ss.stabilize(bare, **report.options), jnp.ones(16))

@@ -1,6 +1,6 @@
 """Writes `format_1/`. Run it with the package installed from commit 6a2d03b, and no other:
 
-PYTHONPATH=tests python tests/released/record.py
+PYTHONPATH=tests python tests/released/record_1.py
 """
 
 import json
@@ -11,7 +11,7 @@ import flax.serialization
 import jax
 import orbax.checkpoint as ocp
 from catalogue import OPTIMIZERS, RATE
-from released.runs import FOLDER, RUNS, advance, rounding_bits, start, stored_dtypes
+from released.runs_1 import FOLDER, RUNS, advance, rounding_bits, start, stored_dtypes
 
 if __name__ == "__main__":
     FOLDER.mkdir()

@@ -1,4 +1,4 @@
-"""The runs behind the saved files. Changing one means recording them again: see `record.py`."""
+"""The runs behind the saved files. Changing one means recording them again: see `record_1.py`."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 import json
 
 import jax
-from released.runs import FOLDER, RUNS, advance, start
+from released.runs_1 import FOLDER, RUNS, advance, start
 from support import assert_close, assert_same_bits, f32
 
 import stable_state as ss

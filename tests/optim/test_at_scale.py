@@ -1,0 +1,114 @@
+"""The steps around training on a mesh: creating, sharding, donating and converting state."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from support import (
+    PROTECTED,
+    assert_close,
+    assert_same_bits,
+    bf16,
+    collectives,
+    fixed_step,
+    mean,
+    mesh_of,
+    nbytes,
+    per_device,
+    put,
+    recent_jax,
+    using,
+)
+
+import stable_state as ss
+
+NAMES = [name for name in PROTECTED if name.startswith(("bfloat16", "8bit"))]
+narrow = pytest.mark.parametrize("options", [PROTECTED[name] for name in NAMES], ids=NAMES)
+W = jnp.ones((64, 64), bf16)
+
+
+def fraction_on_one_device(tree):
+    return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree)) / nbytes(tree)
+
+
+@narrow
+@recent_jax
+def test_zero1_gathers_no_more_than_bare_optax(options):
+    mesh, bare = mesh_of(AxisType.Explicit), optax.adamw(1e-2)
+    w, gathers = put(W, mesh), []
+    for tx in bare, ss.stabilize(bare, **options):
+        state = jax.tree.map(lambda x: put(x, mesh, "d") if x.ndim == 2 else x, tx.init(w))
+        step = jax.jit(lambda c, tx=tx: fixed_step(tx, c[0])(c), out_shardings=(w.sharding, None))
+        with using(mesh):
+            gathers.append(
+                [kind for kind, result in collectives(step, (w, state)) if "64" in result]
+            )
+            new, state = step((w, state))
+    assert gathers[1] == gathers[0] == ["all-gather"]
+    assert_close(mean(new), 0.99, atol=0.003)
+    assert fraction_on_one_device(state) < 0.26
+
+
+@narrow
+def test_state_is_born_sharded_unless_the_user_says_otherwise(options):
+    tx, mesh = ss.stabilize(optax.adam(0.1), **options), mesh_of()
+    w, replicated = put(W, mesh, "d"), NamedSharding(mesh, PartitionSpec())
+    with using(mesh):
+        assert fraction_on_one_device(jax.jit(tx.init)(w)) < 0.26
+        assert fraction_on_one_device(jax.jit(tx.init, out_shardings=replicated)(w)) == 1
+    assert fraction_on_one_device(tx.init(w)) < 0.26
+
+
+def test_the_seed_does_not_depend_on_the_sharding():
+    tx = ss.stabilize(optax.sgd(0.1), weights="stochastic")
+    w = jax.random.normal(jax.random.key(0), W.shape, bf16)
+    assert_same_bits(tx.init(put(w, mesh_of(), "d")).noise, tx.init(w).noise)
+    assert not np.array_equal(tx.init(w[::-1]).noise, tx.init(w).noise)
+
+
+@pytest.mark.parametrize("make", [optax.contrib.prodigy, optax.contrib.dog])
+def test_fresh_state_can_be_donated_with_the_weights(make):
+    tx, w = ss.stabilize(make(0.1)), jnp.ones(64)
+    assert jax.jit(fixed_step(tx, jnp.ones(64)), donate_argnums=0)((w, tx.init(w)))[0].max() < 1
+
+
+@narrow
+def test_replicas_whose_gradients_are_one_ulp_apart_stay_together(options):
+    tx = ss.stabilize(optax.adam(1e-5), **options)
+
+    def train(w):
+        def step(i, carry):
+            g = jax.random.normal(jax.random.key(i), w.shape)
+            return fixed_step(tx, jnp.where(jax.lax.axis_index("d") == 1, jnp.nextafter(g, 9), g))(
+                carry
+            )
+
+        return jax.lax.fori_loop(0, 200, step, (w, tx.init(w)))[0]
+
+    start = jnp.tile(jnp.linspace(0.01, 0.03, 1024), (4, 1)).astype(bf16)
+    copies = np.asarray(per_device(train, start))
+    assert mean(copies[0] != start[0]) > 0.3
+    assert mean(copies[0] != copies[1]) < 0.02
+
+
+@narrow
+def test_sharded_state_is_converted_without_gathering_it(options):
+    bare, w = optax.scale_by_adam(), put(W, mesh_of(), "d")
+    old = jax.tree.map(lambda x: x + 1, bare.init(w.astype(jnp.float32)))
+    like = ss.stabilize(bare, **options).init(w)
+    new = ss.convert_state(old, like)
+    assert fraction_on_one_device(new) < 0.26
+    assert_close(ss.plain_state(new).nu, 1)
+    assert "all-gather" not in dict(collectives(jax.jit(ss.convert_state), old, like))
+
+
+@narrow
+def test_an_ensembles_state_is_converted(options):
+    bare, w = optax.trace(0.9), W[:4]
+    like = jax.vmap(ss.stabilize(bare, **options).init)(w)
+    values = w.astype(jnp.float32) * jnp.array([[1], [2], [2**-30], [2**30]])
+    new = ss.convert_state(optax.TraceState(values), like)
+    assert not ss.diff(like, new)
+    assert_close(ss.plain_state(new).trace, values)
