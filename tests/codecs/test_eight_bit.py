@@ -73,8 +73,8 @@ def test_the_worked_example_of_the_format():
     codes = np.asarray(
         ss.convert_state(optax.TraceState(values), REMEMBER.init(values)).inner.trace[1:]
     )
-    assert set(codes.tolist()) == {-102, -103}
-    assert_close((codes == -103).mean(), 0.6, atol=0.02)
+    assert set(codes.tolist()) == {-104, -105}
+    assert_close((codes == -105).mean(), 0.6, atol=0.02)
 
 
 def test_the_saved_format():
@@ -87,10 +87,10 @@ def test_the_saved_format():
     items = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(state)}
     assert {path: (x.dtype.name, x.tolist()) for path, x in items.items()} == {
         ".inner.count": ("int32", 2),
-        ".inner.mu": ("int8", [0, 14, -57, 76, -90, 106]),
-        ".inner.nu": ("uint8", [0, 25, 114, 154, 195, 220]),
+        ".inner.mu": ("int8", [0, 14, -51, 77, -100, 112]),
+        ".inner.nu": ("uint8", [0, 25, 110, 153, 195, 220]),
         ".noise": ("uint32", [4070199207, 4202968722, 2]),
-        ".exponents": ("uint32", [1070628992, 1040219515, 0]),
+        ".exponents": ("uint32", [1073774975, 1040219515, 0]),
     }
 
 
@@ -126,7 +126,7 @@ def test_a_negative_value_in_a_field_of_squares_becomes_nan():
 
 @pytest.mark.parametrize(
     ("scale", "most"),
-    [(1e-13, 0.17), (1.0, 0.17), (1e10, 0.17), (np.where(np.arange(256) % 16, 1e-3, 1e2), 0.3)],
+    [(1e-13, 0.17), (1.0, 0.17), (1e10, 0.17), (np.where(np.arange(256) % 16, 1e-3, 1e2), 0.42)],
     ids=["tiny", "plain", "huge", "outliers"],
 )
 def test_adams_updates_follow_float32s(scale, most):

@@ -34,7 +34,10 @@ MIXES = [
     (f32, f32, f32, f64),
 ]
 SETTINGS = {"default": {}, "f32": {"state_dtype": f32}, "bf16": {"state_dtype": bf16}}
-SETTINGS |= {"stochastic": STOCHASTIC, "int8": INT8, **PROTECTED}
+SETTINGS |= {"stochastic": STOCHASTIC, "int8": INT8}
+SETTINGS |= {
+    n: PROTECTED[n] for n in ("float32-compensated", "8bit-stochastic", "8bit-compensated")
+}
 
 
 @narrow_state

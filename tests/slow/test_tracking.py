@@ -5,12 +5,14 @@ import importlib
 import pkgutil
 import sys
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from catalogue import OPTIMIZERS
+from catalogue import OPTIMIZERS, parameters
+from problems import runs, shortfalls
 from regression import FIRST_LOSS, losses
-from support import INT8, PROTECTED, STOCHASTIC, bf16
+from support import EIGHT_BIT, INT8, PROTECTED, STOCHASTIC, bf16
 
 import stable_state as ss
 from stable_state._codecs import fields, selection
@@ -24,6 +26,7 @@ UNSAFE = {
     "a copy of weights or gradients, subtracted from nearly equal ones": "SAMState DoGState "
     "DoWGState MechanicState ScheduleFreeState ScaleByZoomLinesearchState ZoomLinesearchState "
     "ScaleByBacktrackingLinesearchState BacktrackingLineSearchState",
+    "its product with the weights is subtracted from a nearly equal number": "MomoState",
     "an orthogonal matrix, or whatever the user measures or injects": "GaLoreState MonitorState "
     "SnapshotState InjectHyperparamsState InjectStatefulHyperparamsState",
     "nothing but scalars, keys, flags and other optimizers' states": "EmptyState AddNoiseState "
@@ -38,6 +41,10 @@ FACTOR = 1.25
 FACTORS = dict.fromkeys(["acprop", "adamax", "adamaxw", "conditionally_transform", "radam"], 1.75)
 FACTORS |= {"multi_steps": 1.75, "lbfgs_backtracking": 3}
 
+# Between them, these have every field that is narrowed.
+JUDGED = """acprop adabelief adadelta adafactor adagrad adam adamax adan ademamix amsgrad dadapt_adamw
+    distance_over_gradients ema lbfgs lion momentum momo_adam muon novograd
+    optimistic_gradient_descent prodigy rmsprop rprop simplified_ademamix sm3 sophia""".split()  # noqa: SIM905
 MEASURING = ["distance_over_gradients", "dog", "dowg", "mechanize"]
 # Slowed down, their first steps would round away in float32 too.
 SELF_TUNING = [*MEASURING, "dadapt_adamw", "prodigy"]
@@ -56,23 +63,69 @@ def factor(name, options):
 
 
 def gain(name, options):
-    """The share of float32's fall in loss that bfloat16 weights reach at a fine-tuning rate."""
+    """How much the loss improves with bfloat16 weights at a small rate, relative to float32."""
     how = {"slowed": 1.0 if name in SELF_TUNING else 0.05, "steps": 1800}
     got = losses(name, functools.partial(ss.stabilize, **options), bf16, **how)
     return (FIRST_LOSS - got[-3:].mean()) / (FIRST_LOSS - float32_run(name, **how)[-3:].mean())
 
 
+@functools.cache
+def float32_runs(name):
+    return runs(name, ss.stabilize)
+
+
+def worst(name, options):
+    """The largest factor by which a run is worse than float32's, and the problem where it is."""
+    factors = shortfalls(runs(name, functools.partial(ss.stabilize, **options)), float32_runs(name))
+    return max((factor, kind) for kind, factor in factors.items())
+
+
+def narrow_fields(name):
+    state = jax.eval_shape(OPTIMIZERS[name](0.1).init, parameters(jnp.float32))
+    places = (place for place, _ in fields.with_places(state))
+    return {field for place in places for field in place.optax_fields if field in fields.NARROWEST}
+
+
+def test_every_entry_of_the_table_is_judged_on_four_problems():
+    assert (
+        set(fields.NARROWEST) - set().union(*map(narrow_fields, JUDGED))
+        == {
+            # These belong to transformations that no optimizer in the catalogue uses.
+        }
+    )
+
+
+@pytest.mark.parametrize("name", JUDGED)
+def test_narrow_state_trains_on_four_kinds_of_problem(name):
+    is_coded = any(fields.NARROWEST[field] == "8bit" for field in narrow_fields(name))
+    for options in (EIGHT_BIT, INT8) if is_coded else (STOCHASTIC,):
+        factor, kind = worst(name, options)
+        assert factor < 1.4, (options, kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "store"),
+    [
+        ("adabelief", {"mu": "8bit", "nu": "8bit"}),
+        ("adadelta", {"e_g": "8bit", "e_x": "8bit"}),
+        ("momo_adam", {"exp_avg": bf16}),
+        ("muon", {"mu": "8bit"}),
+    ],
+)
+def test_fields_that_are_kept_wider_fail_without_that(name, store):
+    assert worst(name, {"store": store})[0] > 1.4
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_narrow_state_reaches_float32s_loss(name):
     assert float32_run(name)[-1] < FIRST_LOSS / 5
-    for options in STOCHASTIC, INT8:
-        assert factor(name, options) < FACTORS.get(name, FACTOR), options
+    assert factor(name, EIGHT_BIT) < FACTORS.get(name, FACTOR)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_protected_weights_learn_as_float32s_do(name):
     # Most of the loss lies in 32 biases, too few to average out stochastic weights' noise.
-    noisy = {"bfloat16-stochastic": 0.15, "int8-compensated": 0.03}
+    noisy = {"bfloat16-stochastic": 0.15, "8bit-compensated": 0.03}
     tolerances = {"bfloat16-compensated": 0.03} if name in MEASURING else noisy
     for setting, tolerance in tolerances.items():
         assert gain(name, PROTECTED[setting]) == pytest.approx(1, abs=tolerance), setting
@@ -84,14 +137,14 @@ def test_noise_in_the_weights_misleads_mechanic_as_the_warning_says():
     assert got[1] > 10 * float32_run("mechanize")[1]
 
 
-def test_the_comparisons_fail_without_the_cures(monkeypatch):
+def test_the_comparisons_fail_without_the_precautions(monkeypatch):
     assert factor("adam", {"state_dtype": bf16}) > 2
     assert gain("adam", {"state_dtype": jnp.float32, "weights": "nearest"}) < 0.1
     monkeypatch.setattr(selection, "_weight_copies", lambda _: set())
     for field in ("SAMState", "cache"), ("MadgradState", "s"), ("COCOBState", "reward"):
-        monkeypatch.setitem(fields.NARROWEST, field, jnp.dtype(jnp.int8))
+        monkeypatch.setitem(fields.NARROWEST, field, "8bit")
     for name in "sam", "madgrad", "cocob":
-        assert factor(name, INT8) > 5, name
+        assert factor(name, EIGHT_BIT) > 5, name
 
 
 def test_every_state_class_of_optax_has_been_judged():

@@ -1,5 +1,6 @@
 """A sample of optax's own tests, from its wheel, with every optimizer that they build wrapped."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -15,7 +16,7 @@ MODULES = """_src.alias_test _src.lookahead_test _src.transform_test experimenta
     schedules._inject_test transforms._accumulation_test transforms._combining_test
     transforms._conditionality_test transforms._freezing_test transforms._masking_test
     transforms._monitoring_test""".split()  # noqa: SIM905
-MOST_CASES = 12  # of one parameterized test
+MOST_CASES, MOST_NARROW_CASES = 12, 4  # of one parameterized test
 
 # The tests that a wrapped optimizer is meant to fail with `DriftError`, and why.
 REFUSALS = {
@@ -27,13 +28,13 @@ REFUSALS = {
 pytestmark = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
 
 
-def sample():
+def sample(most=MOST_CASES):
     cases = {}
     for name in MODULES:
         for suite in unittest.defaultTestLoader.loadTestsFromName(f"optax.{name}"):
             for case in suite:
                 cases.setdefault(family(case), []).append(case)
-    return [case for group in cases.values() for case in group[:: -(-len(group) // MOST_CASES)]]
+    return [case for group in cases.values() for case in group[:: -(-len(group) // most)]]
 
 
 def family(case):
@@ -43,8 +44,8 @@ def family(case):
     )
 
 
-@pytest.fixture(scope="module")
-def wrapped():
+@contextlib.contextmanager
+def wrapping_factories(**options):
     """Makes optax's factories wrap what they return to a test."""
 
     def wrapping(factory):
@@ -53,7 +54,7 @@ def wrapped():
             tx = factory(*args, **kwargs)
             by_a_test = sys._getframe(1).f_globals["__name__"].endswith("_test")
             wrap = by_a_test and isinstance(tx, optax.GradientTransformation)
-            return ss.stabilize(tx) if wrap else tx
+            return ss.stabilize(tx, **options) if wrap else tx
 
         return make
 
@@ -69,18 +70,30 @@ def wrapped():
         yield
 
 
-@pytest.mark.parametrize(
-    "case", sample(), ids=lambda case: case.id().split()[0].removeprefix("optax.")
-)
-def test_optax(case, wrapped):
+def run(cases, **options):
+    with wrapping_factories(**options):
+        unittest.TestSuite(cases).debug()
+
+
+def name_of(case):
+    return case.id().split()[0].removeprefix("optax.")
+
+
+@pytest.mark.parametrize("case", sample(MOST_NARROW_CASES), ids=name_of)
+def test_optax_with_narrow_state(case):
+    run([case], state_dtype="8bit")
+
+
+@pytest.mark.parametrize("case", sample(), ids=name_of)
+def test_optax(case):
     try:
-        unittest.TestSuite([case]).debug()
+        run([case])
     except ss.DriftError:
         if family(case) not in REFUSALS:
             raise
 
 
-def test_each_listed_refusal_happens(wrapped):
+def test_each_listed_refusal_happens():
     for name in REFUSALS:
         with pytest.raises(ss.DriftError):
-            unittest.TestSuite(case for case in sample() if family(case) == name).debug()
+            run(case for case in sample() if family(case) == name)

@@ -8,15 +8,20 @@ The codes number the points of a grid of float32 values. The grid is fine just b
 two that the exponent names, and coarse further away. An octave is a factor of two:
 
     zone          codes per octave    octaves, signed    octaves, never negative
-    upper tail           1                  18                    36
+    upper tail           1                  16                    36
     ------------------------------------------------------------------  2 ** exponent
-    top                  8                   3                     8
-    middle               4                  17                    31
-    lower tail           1                  14                    28
+    fine                 8                   6                     9
+    medium               4                   9                    26
+    coarse               2                   6                     8
+    lower tail           1                  12                    24
+
+The upper tail takes a value that outgrows last step's exponent. Most elements lie in the fine
+zone, and Lion trains worse if it is any narrower. The zones below it are for rows whose gradients
+are far smaller than the largest.
 
 For example, take a signed array whose largest magnitude is 0.75. The exponent names 1.0, which
-has code 109. The eight codes below it, 101 to 108, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
-as -102 (-0.5625) with probability 0.4, and as -103 (-0.625) with probability 0.6.
+has code 111. The eight codes below it, 103 to 110, are 0.5, 0.5625, ..., 0.9375. So -0.6 is stored
+as -104 (-0.5625) with probability 0.4, and as -105 (-0.625) with probability 0.6.
 
 Code 0 is zero, and no other value is rounded to it, since that value may be a divisor. Codes 1 and
 2 are NaN and infinity. They are the smallest so that the largest code is always a finite value.
@@ -24,6 +29,7 @@ Signed arrays are int8, and the others are uint8.
 
 An array of zeros has no exponent to go by, so its next values are stored on the starting grid.
 That is the same grid stretched over four times as many octaves, which covers nearly all of float32.
+It is used for that one step, which therefore has more rounding noise.
 
 Beside the codes, each array has a 32-bit header. Saved checkpoints depend on all of this.
 
@@ -33,6 +39,7 @@ Beside the codes, each array has a 32-bit header. Saved checkpoints depend on al
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -74,16 +81,28 @@ class Coded(NamedTuple):
 class _Grid(NamedTuple):
     """The width of each zone in octaves, and the exponent of the starting grid."""
 
-    lower_tail: int
-    middle: int
-    top: int
     upper_tail: int
+    fine: int
+    medium: int
+    coarse: int
+    lower_tail: int
     starting_exponent: int
+
+    @property
+    def octaves_down(self) -> list[int]:
+        """How many octaves below the exponent each of the lower four zones ends."""
+        return list(itertools.accumulate([self.fine, self.medium, self.coarse, self.lower_tail]))
+
+    @property
+    def codes_down(self) -> list[int]:
+        """How many codes below the exponent each of the lower four zones ends."""
+        sizes = [8 * self.fine, 4 * self.medium, 2 * self.coarse, self.lower_tail]
+        return list(itertools.accumulate(sizes))
 
     @property
     def exponent_code(self) -> int:
         """The code of `2 ** exponent`."""
-        return _FIRST_CODE + self.lower_tail + 4 * self.middle + 8 * self.top
+        return _FIRST_CODE + self.codes_down[-1]
 
     def anchor(self, exponent: Int32[Array, "..."]) -> tuple[Array, Array]:
         """Returns the exponent to measure from, and the base-2 logarithm of the stretch."""
@@ -92,8 +111,12 @@ class _Grid(NamedTuple):
         return jnp.where(starting, self.starting_exponent, exponent), stretch
 
 
-_SIGNED = _Grid(lower_tail=14, middle=17, top=3, upper_tail=18, starting_exponent=127 + 22)
-_UNSIGNED = _Grid(lower_tail=28, middle=31, top=8, upper_tail=36, starting_exponent=127 + 48)
+_SIGNED = _Grid(
+    upper_tail=16, fine=6, medium=9, coarse=6, lower_tail=12, starting_exponent=127 + 22
+)
+_UNSIGNED = _Grid(
+    upper_tail=36, fine=9, medium=26, coarse=8, lower_tail=24, starting_exponent=127 + 48
+)
 
 
 def is_byte_array(leaf: object) -> bool:
@@ -114,14 +137,16 @@ def encode(x: Float[Array, "*shape"], header: Header, stream: Stream | None, sig
     exponent, stretch = grid.anchor(_per_element((header >> 8) & 255, value))
 
     # Within an octave a float's bits are linear in its value, so this rounding has no bias.
-    window = grid.middle + grid.top
+    fine, medium, coarse, lowest = (-octaves * _OCTAVE for octaves in grid.octaves_down)
     distance = (magnitude - exponent * _OCTAVE) >> stretch
-    distance = jnp.clip(distance, -(grid.lower_tail + window) * _OCTAVE, grid.upper_tail * _OCTAVE)
+    distance = jnp.clip(distance, lowest, grid.upper_tail * _OCTAVE)
+    # Each term doubles the number of codes per octave, from the exponent down to a zone's end.
     below = jnp.minimum(distance, 0)
     level = (
         distance
-        + 3 * jnp.maximum(below, -window * _OCTAVE)
-        + 4 * jnp.maximum(below, -grid.top * _OCTAVE)
+        + jnp.maximum(below, coarse)
+        + 2 * jnp.maximum(below, medium)
+        + 4 * jnp.maximum(below, fine)
     )
     noise = 1 << 15 if stream is None else random_bits(value, stream).astype(jnp.int32)
     code = ((level + (noise << 7)) >> 23) + grid.exponent_code
@@ -229,11 +254,8 @@ def _magnitude_bits(
     exponent, stretch = (x.astype(code.dtype) for x in grid.anchor(exponent))
     level = code - grid.exponent_code
     below = jnp.minimum(level, 0)
-    eighths_of_an_octave = (
-        8 * level
-        - 6 * jnp.maximum(below, -4 * grid.middle - 8 * grid.top)
-        - jnp.maximum(below, -8 * grid.top)
-    )
+    fine, medium, coarse = (jnp.maximum(below, -codes) for codes in grid.codes_down[:3])
+    eighths_of_an_octave = 8 * level - 4 * coarse - 2 * medium - fine
     # bfloat16 has 16 values in each eighth of an octave.
     eighths = jnp.clip(8 * exponent + (eighths_of_an_octave << stretch), 8, _BF16_LARGEST // 16)
     special = jnp.where(code == _INFINITY_CODE, _BF16_INFINITY, _BF16_NAN)
