@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-NEED_FLAX = ["docs/integrations.md", "docs/recipes.md"]  # these run with the integrations
+NEED_FLAX = ["docs/integrations.md", "docs/recipes.md", "docs/scale.md"]  # See `integration/`.
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 

@@ -34,11 +34,9 @@ def test_docstring(name):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_the_api_page_has_the_signature(name):
-    signature = inspect.signature(FUNCTIONS[name])
-    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    text = str(inspect.Signature(plain)).replace("'", '"').replace("Ellipsis", "...")
-    assert f"`{name}{text}`" in (ROOT / "docs/api.md").read_text()
+def test_the_docstring_describes_every_argument(name):
+    described = re.findall(r"^ {4}\**(\w+): ", inspect.getdoc(FUNCTIONS[name]), re.MULTILINE)
+    assert set(inspect.signature(FUNCTIONS[name]).parameters) <= set(described)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -17,7 +17,7 @@ def dependencies(tree):
 
 def test_every_export_is_on_the_api_page():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in ss.__all__ if f"`{name}" not in page] == []
+    assert [name for name in ss.__all__ if f"::: stable_state.{name}" not in page] == []
 
 
 def test_nothing_private_is_imported_from_a_dependency():

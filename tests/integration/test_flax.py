@@ -213,3 +213,31 @@ def test_explain_with_a_hijax_variable():
     report = ss.explain(lambda c: (c[0] + c[1][...], c[1]), (jnp.ones(2, bf16), variable))
     assert [drift.path for drift in report.drifts] == ["carry[0]"]
     assert report.records[0].cause.sites
+
+
+@pytest.mark.parametrize("name", ["8bit-stochastic", "8bit-compensated", "int8-stochastic"])
+def test_nnx_resumes_from_the_pure_dict_that_orbax_restores(name, tmp_path):
+    def start():
+        model = nnx.Linear(32, 32, param_dtype=bf16, rngs=nnx.Rngs(0))
+        tx = ss.stabilize(optax.adam(0.125), **PROTECTED[name])
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    (model, trained), (_, resumed) = start(), start()
+    trained.update(model, nnx.grad(lambda m: m(jnp.ones(32)).sum())(model))
+    ocp.PyTreeCheckpointer().save(tmp_path / "run", nnx.to_pure_dict(nnx.state(trained)))
+    saved = ocp.PyTreeCheckpointer().restore(tmp_path / "run")
+    if name.startswith("int8"):
+        nnx.update(resumed, nnx.restore_int_paths(saved))
+    else:
+        nnx.replace_by_pure_dict(state := nnx.state(resumed), saved)
+        nnx.update(resumed, state)
+    assert_same_bits(*(jax.tree.leaves(nnx.state(optimizer)) for optimizer in (resumed, trained)))
+
+
+def test_abstract_int8_state_on_a_mesh_is_told_about_8bit():
+    def start():
+        tx = ss.stabilize(optax.adam(0.125), **PROTECTED["int8-stochastic"])
+        return nnx.Optimizer(Sharded(), tx, wrt=nnx.Param)
+
+    with using(mesh_of()), pytest.raises(ss.PrecisionWarning, match='state_dtype="8bit"'):
+        nnx.eval_shape(start)

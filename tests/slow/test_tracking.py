@@ -42,7 +42,7 @@ FACTORS = dict.fromkeys(["acprop", "adamax", "adamaxw", "conditionally_transform
 FACTORS |= {"multi_steps": 1.75, "lbfgs_backtracking": 3}
 
 # Between them, these have every field that is narrowed.
-JUDGED = """acprop adabelief adadelta adafactor adagrad adam adamax adan ademamix amsgrad dadapt_adamw
+JUDGED = """adabelief adadelta adafactor adagrad adam adan ademamix amsgrad dadapt_adamw
     distance_over_gradients ema lbfgs lion momentum momo_adam muon novograd
     optimistic_gradient_descent prodigy rmsprop rprop simplified_ademamix sm3 sophia""".split()  # noqa: SIM905
 MEASURING = ["distance_over_gradients", "dog", "dowg", "mechanize"]

@@ -25,6 +25,25 @@ REFUSALS = {
     "ExtraArgsTest.test_extra_args": "it trains integer parameters, which are frozen",
 }
 
+# These tests cannot pass with narrow state, whatever its format.
+NEED_PLAIN_STATE = {
+    # They compare the stored state, or its dtypes, with that of the bare optimizer.
+    "AliasTest.test_explicit_dtype",
+    "AliasTest.test_optimizers_can_be_wrapped_in_inject_hyperparams",
+    "MaskedTest.test_masked_state_structure",
+    "MaskedTest.test_tree_map_params",
+    "TransformTest.test_scale_by_yogi_zero_grads_give_zero_updates",
+    *(
+        f"FreezeTest.test_freeze_updates_{x}"
+        for x in ("flat_partial", "freeze_all", "freeze_none", "nested_partial")
+    ),
+    # They pass a dict in place of the state that `init` makes.
+    "TransformTest.test_scale",
+    *(f"TransformTest.test_centralize_{rank}d" for rank in (1, 2, 3)),
+    # It wants two optimizers to agree to six digits.
+    "TransformTest.test_rms_match_adam",
+}
+
 pytestmark = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
 
 
@@ -79,7 +98,15 @@ def name_of(case):
     return case.id().split()[0].removeprefix("optax.")
 
 
-@pytest.mark.parametrize("case", sample(MOST_NARROW_CASES), ids=name_of)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for case in sample(MOST_NARROW_CASES)
+        if family(case) not in NEED_PLAIN_STATE | REFUSALS.keys()
+    ],
+    ids=name_of,
+)
 def test_optax_with_narrow_state(case):
     run([case], state_dtype="8bit")
 

@@ -44,13 +44,13 @@ def check_wrapper(
     name = type(state).__name__
     if options.wrapper is None:
         if is_wrapper(state) and not _inner_may_wrap(tx, grads if params is None else params):
-            raise _other_setting(f"is a {name}, where these options wrap nothing")
+            raise _other_setting(f"has the class {name}, but these options add no wrapper")
     elif isinstance(state, options.wrapper) or (
         callable(options.store) and isinstance(state, EightBitState)
     ):
         _check_residuals(residuals_of(state), options.residual_dtype, params)
     else:
-        raise _other_setting(f"is a {name}, not a {options.wrapper.__name__}")
+        raise _other_setting(f"has the class {name}, and not {options.wrapper.__name__}")
 
 
 def note_formats(known: Known, options: Options, stored: PyTree) -> None:
