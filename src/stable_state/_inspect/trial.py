@@ -23,9 +23,9 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, PyTree
 
 from .._cast.rounding import nearest
-from .._codecs.fields import measures_distance
+from .._codecs.fields import measures_distance, widest, with_places
 from .._codecs.recoding import plain_state
-from .._codecs.storage import is_encoded, is_wrapper, unwrap
+from .._codecs.storage import format_of, is_encoded, is_unit, is_wrapper, unwrap
 from .._core.tracing import Failure, try_trace
 from .._core.trees import by_path
 from .._core.types import BFLOAT16, FLOAT32, Leaf, Optimizer, dtype_of, is_half, is_inexact
@@ -40,7 +40,9 @@ _STEPS = 750  # per window. The gradient then shrinks halfway through a sum over
 _WINDOWS = np.array([(1, 0.05, 0)] * 2 + [(1 / 8, 0.05 / 8, 0)] * 2 + [(0, 0, 1)], np.float32)
 _STEADY_ENDS = [1, 3]  # The state is judged at the end of these windows.
 _TOLERANCE = 0.2
+_TRAINING_STEPS, _BATCH = 600, 16
 
+Magnitudes = Float[np.ndarray, " windows"]
 Sums = Float[Array | np.ndarray, "*windows 3"]  # of want * want, got * want and got * got
 
 
@@ -92,9 +94,10 @@ class Trial:
         def failing(paths: Iterable[KeyPath], sums: dict[KeyPath, Sums]) -> list[KeyPath]:
             return [k for k in paths if k in sums and _is_off(sums[k], np.size(weights.get(k, 1)))]
 
-        stalled = [keys for keys in narrow if keys in exact and _stalls(own[keys], exact[keys])]
+        plain = by_path(plain_state(state.result))
+        stalled = [k for k in narrow if k in exact and _stalls(own[k], exact[k], plain[k].size)]
         wrong = failing(update_sums, update_sums) if narrow else []
-        if wrong and not stalled:
+        if wrong and not stalled and not _is_known_to_be_too_narrow(state.result):
             wrong = self._failing_to_train(wrong, update_sums)
         wrong += [keys for keys in misled if keys not in wrong]
         return Findings(stalled, wrong, failing(exposed, weight_sums), narrow)
@@ -146,26 +149,23 @@ class Trial:
             for keys, x in like
         }
 
-        def step(tx: Optimizer, carry: PyTree, key: Array) -> tuple[PyTree, PyTree]:
+        def step(tx: Optimizer, carry: PyTree, number: Array) -> tuple[PyTree, list[Array]]:
             errors, state = carry
-            residuals = [_correlated(error, transposed=True) for error in errors]
-            grads = [
-                _correlated(r + jax.random.normal(key, r.shape, FLOAT32) / 4).astype(x.dtype)
-                for r, (_, x) in zip(residuals, like, strict=True)
-            ]
+            losses, slopes = zip(
+                *(_regression(e, jax.random.key(number)) for e in errors), strict=True
+            )
+            grads = [slope.astype(x.dtype) for slope, (_, x) in zip(slopes, like, strict=True)]
             updates, state = self._update(tx, treedef.unflatten(grads), state)
-            steps = by_path(updates)
-            errors = [
-                e + _real(steps[k]) / distances[k] for e, k in zip(errors, distances, strict=True)
-            ]
-            return (errors, state), [jnp.mean(residual**2) for residual in residuals]
+            decay, steps = jnp.cos(jnp.pi / 2 * number / _TRAINING_STEPS) ** 2, by_path(updates)
+            moves = (
+                _real(decay) * _real(steps[keys]) / distance for keys, distance in distances.items()
+            )
+            return (list(map(jnp.add, errors, moves)), state), list(losses)
 
         def losses(tx: Optimizer) -> list[Array]:
-            errors = [jax.random.normal(jax.random.key(1), x.shape, FLOAT32) for _, x in like]
-            keys = jax.random.split(jax.random.key(2), 2 * _STEPS)
-            return jax.lax.scan(functools.partial(step, tx), (errors, tx.init(self._params)), keys)[
-                1
-            ]
+            errors = [jax.random.normal(jax.random.key(-1), x.shape, FLOAT32) for _, x in like]
+            start, numbers = (errors, tx.init(self._params)), jnp.arange(_TRAINING_STEPS)
+            return jax.lax.scan(functools.partial(step, tx), start, numbers)[1]
 
         with jax.disable_jit(False):
             runs = jax.device_get(jax.jit(lambda: (losses(self._own), losses(self._exact)))())
@@ -222,15 +222,17 @@ def _is_off(sums: Sums, size: int) -> bool:
     return not np.all(abs(ratios - 1) <= tolerance)
 
 
-def _stalls(got: Float[np.ndarray, " windows"], want: Float[np.ndarray, " windows"]) -> bool:
+def _stalls(got: Magnitudes, want: Magnitudes, size: int) -> bool:
     got, want = got[_STEADY_ENDS], want[_STEADY_ENDS]
-    return bool(np.any(np.isfinite(want) & ~(abs(got - want) <= _TOLERANCE * want + 1e-6)))
+    tolerance = _TOLERANCE + 0.5 / math.sqrt(size or 1)  # A small leaf averages out less noise.
+    return bool(np.any(np.isfinite(want) & ~(abs(got - want) <= tolerance * want + 1e-6)))
 
 
 def _trains_as_well(got: Float[np.ndarray, " steps"], want: Float[np.ndarray, " steps"]) -> bool:
-    """Whether the float32 run learns, and the other keeps up with it in both halves of the run."""
-    got_means, want_means = (losses.reshape(2, -1).mean(1) for losses in (got, want))
-    return want_means[1] < want[0] / 2 and bool(np.all(got_means <= (1 + _TOLERANCE) * want_means))
+    """Whether the float32 run learns, and the other keeps up with it and ends near it."""
+    got_end, want_end = got[-50:].mean(), want[-50:].mean()
+    keeps_up = got.mean() <= (1 + _TOLERANCE) * want.mean()
+    return bool(want_end < want[0] / 2 and keeps_up and got_end <= 1.5 * want_end)
 
 
 def _narrow_paths(state: PyTree) -> list[KeyPath]:
@@ -242,6 +244,15 @@ def _narrow_paths(state: PyTree) -> list[KeyPath]:
         elif is_encoded(node) or is_half(dtype_of(node)):
             found.append(keys)
     return found
+
+
+def _is_known_to_be_too_narrow(state: PyTree) -> bool:
+    """Whether `store` has narrowed a field that fails on harder problems than the trial's."""
+    stored = unwrap(state) if is_wrapper(state) else state
+    return any(
+        widest(format_of(leaf), place.narrowest) != format_of(leaf) and not place.is_accumulator
+        for place, leaf in with_places(stored, is_unit)
+    )
 
 
 def _real(x: Leaf) -> Array:
@@ -263,10 +274,25 @@ def _gradients(like: list[Leaf], key: Array, sizes: Float[Array, "3"]) -> list[A
     return [draw(x.shape).astype(x.dtype) for x in like]
 
 
-def _correlated(x: Array, transposed: bool = False) -> Array:
-    """Multiplies `x` along each axis by a fixed, ill-conditioned matrix."""
+def _correlated(x: Array) -> Array:
     for axis, size in enumerate(x.shape):
-        rotation = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size)))[0]
-        mixing = (rotation * np.logspace(0, -2.5, size)).astype(np.float32)
-        x = jnp.moveaxis(jnp.tensordot(mixing.T if transposed else mixing, x, (1, axis)), 0, axis)
+        x = jnp.moveaxis(jnp.tensordot(_mixing(size, decades=2.5), x, (1, axis)), 0, axis)
     return x
+
+
+def _regression(error: Array, key: Array) -> tuple[Array, Array]:
+    """Returns the loss of a linear layer with correlated inputs, and its gradient on one batch."""
+    matrix, (inputs_key, noise_key) = jnp.atleast_1d(error), jax.random.split(key)
+    mixing = _mixing(len(matrix), decades=1).T
+    inputs = jax.random.normal(inputs_key, (_BATCH, len(matrix)), FLOAT32) @ mixing
+    noise = jax.random.normal(noise_key, (_BATCH, *matrix.shape[1:]), FLOAT32) / 4
+    gradient = jnp.tensordot(inputs.T, jnp.tensordot(inputs, matrix, 1) + noise, 1) / _BATCH
+    # The second term is the part of the loss that the noise in the labels causes.
+    loss = jnp.mean(jnp.tensordot(mixing, matrix, 1) ** 2) + 1 / (16 * len(matrix))
+    return loss, gradient.reshape(error.shape)
+
+
+def _mixing(size: int, decades: float) -> Float[np.ndarray, "size size"]:
+    """Returns a fixed matrix whose singular values span this many powers of ten."""
+    rotation = np.linalg.qr(np.random.default_rng(size).normal(size=(size, size)))[0]
+    return (rotation * np.logspace(0, -decades, size)).astype(np.float32)
