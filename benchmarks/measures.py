@@ -1,4 +1,4 @@
-"""Each measure returns three cells: the baseline, the `astype` workaround, stable_state."""
+"""The cost of keeping types, beside bare optax or `lax` and the `astype` workaround."""
 
 import collections
 import re
@@ -131,7 +131,7 @@ def one_dict(values):
 
 
 def scaling(function, arrange=layers):
-    """One leaf in ten has drifted."""
+    """Times 10,000 and 100,000 leaves, of which one in ten has drifted."""
     same, copy, wide = jnp.ones(2, bf16), jnp.zeros(2, bf16), jnp.ones(2, f32)
 
     def rival(count):
@@ -141,10 +141,10 @@ def scaling(function, arrange=layers):
         )
         return lambda: len(function(tree, like))
 
-    return race([lambda: rival(10_000), None, lambda: rival(100_000)], rounds=15)
+    return race([lambda: rival(10_000), lambda: rival(100_000)], rounds=15)
 
 
-ALL = {
+OVERHEAD = {
     "Compiled step when nothing drifts": compiled_operations,
     "Tracing `update`, 300 leaves": partial(tracing, f32),
     "Tracing `update`, 300 bf16 leaves": partial(tracing, bf16),
@@ -154,7 +154,9 @@ ALL = {
     "Repeated eager `scan` call": eager_scan,
     "A step of 100 leaves under `watch`": watched_step,
     "First three jitted L-BFGS steps": first_lbfgs_steps,
-    "`diff`, 100,000 leaves against 10,000": partial(scaling, ss.diff),
-    "`diff`, the same in one flat dict": partial(scaling, ss.diff, one_dict),
-    "`cast_like`, 100,000 leaves against 10,000": partial(scaling, ss.cast_like),
+}
+GROWTH = {
+    "`diff`": partial(scaling, ss.diff),
+    "`diff`, on one flat dict": partial(scaling, ss.diff, one_dict),
+    "`cast_like`": partial(scaling, ss.cast_like),
 }

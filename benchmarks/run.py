@@ -32,9 +32,15 @@ def main(words):
     warnings.simplefilter("ignore", ss.PrecisionWarning)
     versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (jax, optax, equinox))
     print(f"{versions}; Python {platform.python_version()}; {jax.devices()[0].device_kind}")
-    if names := list(filter(wanted, measures.ALL)):
-        rows = ([name, *measures.ALL[name]()] for name in names)
-        print_table(["Measure", "Baseline", "`astype`", "stable_state"], rows)
+    for header, table in (
+        (["Measure", "Baseline", "`astype`", "stable_state"], measures.OVERHEAD),
+        (["Function", "10,000 leaves", "Growth for 10 times as many"], measures.GROWTH),
+    ):
+        names = list(filter(wanted, table))
+        if names:
+            print_table(
+                header, ([name, *measure()] for name, measure in table.items() if name in names)
+            )
     if wanted("storage"):
         print_table(storage.HEADER, storage.rows())
 

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects, and collecting them often takes a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture

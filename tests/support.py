@@ -28,7 +28,10 @@ LINE_SEARCH = ("value", "grad", "value_fn")
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 narrow_state = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
 recent_jax = pytest.mark.skipif(jax.__version_info__ < (0, 9), reason="older JAX has no such type")
-protected = pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
+# State and weights are stored independently, so each format needs only one kind of weights.
+_SAMPLE = ["float32-compensated", "bfloat16-stochastic", "8bit-stochastic", "int8-compensated"]
+SOME_PROTECTED = {name: PROTECTED[name] for name in _SAMPLE}
+protected = pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 
 _compilations = []

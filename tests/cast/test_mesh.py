@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, Mesh
 from support import (
     INT8,
-    PROTECTED,
+    SOME_PROTECTED,
     STOCHASTIC,
     assert_close,
     assert_same_bits,
@@ -28,7 +28,7 @@ from support import (
 
 import stable_state as ss
 
-SETTINGS = [{}, {"state_dtype": f32}, STOCHASTIC, INT8, *PROTECTED.values()]
+SETTINGS = [{}, {"state_dtype": f32}, STOCHASTIC, INT8, *SOME_PROTECTED.values()]
 
 
 def shrink(tx):
@@ -98,7 +98,7 @@ def test_noise_in_shard_map_differs_between_shards_and_not_between_replicas():
     assert_close((shards[0] == shards[2] - 2**-6).mean(), 0.5, atol=0.04)
 
 
-@pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
+@pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 def test_equal_replicas_stay_equal_in_shard_map(options):
     tx, w = ss.stabilize(optax.adam(0.01), **options), jnp.linspace(1, 2, 64).astype(bf16)
 

@@ -196,7 +196,7 @@ def test_init_warns_once_of_unprotected_weights_that_have_state(tx, options, war
 def test_noisy_weights_warn_if_the_optimizer_measures_their_distance(tx, dtype, options):
     with recorded_warnings() as caught:
         ss.stabilize(tx, **options).init(jnp.ones(2, dtype))
-    noisy = options["weights"] == "stochastic" or options["state_dtype"] == jnp.int8
+    noisy = options["weights"] == "stochastic" or options["state_dtype"] in ("8bit", jnp.int8)
     assert ["how far" in str(w.message) for w in caught] == [True] * (noisy and dtype == bf16)
 
 

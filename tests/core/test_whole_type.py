@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from loops import every_loop
 from support import (
-    PROTECTED,
+    SOME_PROTECTED,
     assert_close,
     assert_same_bits,
     bf16,
@@ -149,7 +149,7 @@ def test_reduced_and_unreduced_axes(wrap):
 
 
 @recent_jax
-@pytest.mark.parametrize("options", PROTECTED.values(), ids=PROTECTED)
+@pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 def test_reduced_parameters_train(options):
     with using(mesh_of(AxisType.Explicit)):
         w = jax.sharding.reshard(jnp.ones(32, bf16), P(reduced={"d"}))

@@ -8,7 +8,7 @@ import pytest
 from optax import tree_utils as otu
 from support import (
     LINE_SEARCH,
-    PROTECTED,
+    SOME_PROTECTED,
     assert_close,
     assert_same_bits,
     bf16,
@@ -264,7 +264,7 @@ def test_warn_repairs_and_reports():
 
 @pytest.mark.parametrize("on_drift", ["raise", "warn"])
 @pytest.mark.parametrize(
-    "options", [{"state_dtype": f32}, {"state_dtype": bf16}, *PROTECTED.values()]
+    "options", [{"state_dtype": f32}, {"state_dtype": bf16}, *SOME_PROTECTED.values()]
 )
 def test_storage_is_not_drift(options, on_drift):
     tx = ss.stabilize(optax.adam(0.25), on_drift=on_drift, **options)
