@@ -259,3 +259,34 @@ def test_nearest_rounding_is_refused():
 def test_complex_state_says_that_it_stays_wide(options):
     with pytest.warns(ss.PrecisionWarning, match="trace will stay at full width"):
         ss.stabilize(optax.trace(0.9), **options).init(jnp.ones(64, jnp.complex64))
+
+
+def test_a_leaf_that_has_decayed_away_starts_again_at_any_scale():
+    tx, steps = ss.stabilize(optax.trace(0.9), **EIGHT_BIT), jnp.arange(500)[:, None]
+
+    def stored_on_return(returning_step):
+        grads = jnp.where(steps < 5, 1e-12, steps == returning_step) * jnp.ones(512)
+        return through(tx, grads[0], grads)[1][returning_step + 1].mean()
+
+    assert_close(jax.vmap(stored_on_return)(jnp.arange(400, 499, 20)), 0.9, rtol=0.02)
+
+
+def test_the_exponent_follows_negative_values():
+    values = -jnp.linspace(2e-8, 4e-8, 64)
+    assert_close(rounded(values), values, rtol=0.13)
+
+
+def test_a_leaf_recovers_from_being_all_nan():
+    values = jnp.linspace(2e-8, 4e-8, 64)
+    assert_close(ss.plain_state(stored(values * np.nan, values, values)).trace, values, rtol=0.13)
+
+
+def test_conversion_ignores_special_values_when_it_chooses_the_exponent():
+    values = jnp.array([np.nan, np.inf, 0.375])
+    state = ss.convert_state(optax.TraceState(values), REMEMBER.init(values))
+    np.testing.assert_array_equal(ss.plain_state(state).trace, values)
+
+
+def test_init_rounds_to_the_nearest_code():
+    state = ss.stabilize(optax.scale_by_rss(0.62), **EIGHT_BIT).init(jnp.ones(8))
+    assert_close(ss.plain_state(state).sum_of_squares, 0.625)

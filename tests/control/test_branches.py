@@ -275,5 +275,15 @@ def test_unequal_equinox_settings_come_from_the_branch_that_is_taken():
 
 
 def test_varying_axes_are_joined():
-    choose = lambda x: ss.cond(x[0] > 1, lambda: jnp.zeros(1), lambda: x + 1)
-    assert per_device(choose, jnp.arange(4.0)).tolist() == [1, 2, 0, 0]
+    same = jnp.ones(1)
+    choose = lambda x: ss.cond(False, lambda: jnp.sin(same), lambda: (x + 1).astype(bf16))
+    assert per_device(choose, jnp.arange(4.0)).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["direct", "behind a jit"])
+def test_every_nested_check_counts(wrap):
+    inner = wrap(lambda n: ss.cond(n > 0, lambda: n, lambda: f32(0.5)))
+    outer = lambda n: ss.cond(True, lambda n: inner(n) + inner(n // 2), lambda n: 0, n)
+    assert outer(jnp.int32(4)) == 6
+    with pytest.raises(Exception, match="rounded an integer"):
+        jax.block_until_ready(outer(jnp.int32(2**24 + 1)))

@@ -456,3 +456,25 @@ def test_any_change_of_structure_raises_with_its_path(restructure, start, also_d
         for on_drift in POLICIES.get(name, ("cast", "warn", "widen", "raise")):
             with pytest.raises(ss.DriftError, match=r"\['stats'\]"):
                 run(step, carry, on_drift=on_drift)
+
+
+def test_a_loop_that_jit_has_cached_does_not_lend_its_types_to_the_next():
+    def total(xs):
+        return ss.scan(lambda n, x: (n + x, None), jnp.int8(0), xs, on_drift="widen")[0]
+
+    cached, seen = jax.jit(total), []
+
+    def body(_, n):
+        seen[:] = cached(jnp.ones(2, f32)), total(jnp.ones(2, jnp.int16))
+        return n + seen[0]
+
+    ss.fori_loop(0, 2, body, jnp.int8(0), on_drift="widen")
+    assert [x.dtype for x in seen] == [f32, jnp.int16]
+
+
+def test_an_inner_loop_follows_an_outer_carry_that_is_promoted_to_bf16():
+    def body(_, n):
+        return ss.fori_loop(0, 2, lambda _, m: m + 0.5, n, on_drift="widen") + bf16(1)
+
+    total = ss.fori_loop(0, 2, body, 0, on_drift="widen")
+    assert (total, total.dtype) == (4, bf16)

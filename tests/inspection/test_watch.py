@@ -214,3 +214,12 @@ def test_raises_no_error_once_an_argument_has_been_donated():
     step = ss.watch(lambda w, x: second(first(w), x), on_drift="raise")
     w = step(jnp.ones(2), jnp.ones(2))
     assert "x   float32[2] -> float32[3]" in str(report(step, w, jnp.ones(3)))
+
+
+def test_a_first_call_with_the_types_that_were_compiled_ahead_of_time_is_not_reported():
+    jitted, x = jax.jit(lambda x: x + 1), jnp.ones(2)
+    step = ss.watch(jitted, on_drift="raise")
+    step.lower(x).compile({"xla_embed_ir_in_executable": True})
+    with compilations() as compiled:
+        step(x)
+    assert compiled

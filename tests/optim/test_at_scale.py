@@ -112,3 +112,17 @@ def test_an_ensembles_state_is_converted(options):
     new = ss.convert_state(optax.TraceState(values), like)
     assert not ss.diff(like, new)
     assert_close(ss.plain_state(new).trace, values)
+
+
+def test_shards_agree_on_the_seed_in_shard_map():
+    tx, w = ss.stabilize(optax.sgd(0.1), weights="stochastic"), jnp.arange(8).astype(bf16)
+    noise = np.asarray(per_device(lambda w: tx.init(w).noise[None], w))
+    assert (noise == noise[0]).all()
+
+
+def test_state_whose_leaves_share_a_buffer_can_be_donated():
+    bare = optax.GradientTransformation(
+        lambda w: (0 * w,) * 2, lambda g, s, _: (g, (s[0] + g, s[1] - g))
+    )
+    tx, w = ss.stabilize(bare), jnp.ones(4)
+    assert_close(jax.jit(lambda s: tx.update(w, s, None)[1], donate_argnums=0)(tx.init(w))[1], -1)

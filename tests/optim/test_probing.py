@@ -135,3 +135,18 @@ def test_an_inner_wrapper_does_not_take_promoted_state_for_another_setting():
     with recorded_warnings() as caught:
         tx.update(w, tx.init(w), w)
     assert not [w for w in caught if "another setting" in str(w.message)]
+
+
+def test_an_inner_wrapper_adds_no_noise_to_compensated_weights():
+    tx = ss.stabilize(ss.stabilize(optax.sgd(1e-4), weights="stochastic"), weights="compensated")
+    w = jnp.ones(64, bf16)
+    assert_close(
+        ss.master_weights(*iterate(fixed_step(tx, w), (w, tx.init(w)), 100)), 0.99, atol=1e-5
+    )
+
+
+def test_the_bare_optimizers_masks_are_left_as_they_were():
+    bare = freezing_bf16()
+    ss.stabilize(bare, weights="stochastic").init(MIXED)
+    wide = optax.tree_utils.tree_cast(MIXED, f32)
+    assert_close(bare.update(wide, bare.init(wide), wide)[0]["base"], -0.1, rtol=1e-4)
