@@ -265,7 +265,7 @@ def test_a_leaf_that_has_decayed_away_starts_again_at_any_scale():
     tx, steps = ss.stabilize(optax.trace(0.9), **EIGHT_BIT), jnp.arange(500)[:, None]
 
     def stored_on_return(returning_step):
-        grads = jnp.where(steps < 5, 1e-12, steps == returning_step) * jnp.ones(512)
+        grads = jnp.where(steps < 5, 4e-12, steps == returning_step) * jnp.ones(512)
         return through(tx, grads[0], grads)[1][returning_step + 1].mean()
 
     assert_close(jax.vmap(stored_on_return)(jnp.arange(400, 499, 20)), 0.9, rtol=0.02)

@@ -87,7 +87,8 @@ def _checksum(arrays: list[Array]) -> UInt32[Array, ""]:
             x = to_memory_space(x, "device")
         value = jnp.real(unmarked(lax.stop_gradient(x))).astype(jnp.float32)
         bits = lax.bitcast_convert_type(value, jnp.uint32)
-        total += jnp.sum(_mix(bits + _indices(x.shape)), dtype=jnp.uint32)
+        # Each sum starts from the last, or the CPU would hold the hashes of all arrays at once.
+        total = jnp.sum(_mix(bits + _indices(x.shape) + total), dtype=jnp.uint32) + total
     axes = axes_that_may_vary(total)
     return lax.psum(total, axes) if axes else total
 

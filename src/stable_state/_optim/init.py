@@ -46,6 +46,9 @@ def init_state(tx: Optimizer, options: Options, key: Key | None, params: PyTree)
     changed = [] if is_enclosed() else inner.changed_by_promotion(dtype)
     selection = inner.selection(options) if options.chooses_formats else Selection()
 
+    # The seed is computed first, so that its temporary memory is free again for the state.
+    if key is None and options.wrapper is not None:
+        key = seed_from(inner.floats)
     made = _Made(inner, options)
     if selection is None:
         wide = made.wide_state(inner.floats)
@@ -136,7 +139,7 @@ def _wraps(container: type) -> bool:
 
 def _wrapped(stored: PyTree, inner: InnerInit, options: Options, key: Key | None) -> PyTree:
     kind, floats = options.wrapper, inner.floats
-    if kind is None:
+    if kind is None or key is None:
         return stored
     if callable(options.store):
         # Only now do we know whether the function chose "8bit". `tree_map_params` calls `init`
@@ -151,4 +154,4 @@ def _wrapped(stored: PyTree, inner: InnerInit, options: Options, key: Key | None
     if options.residual_dtype is not None:
         residuals = vary_beside(zero_residuals(floats, options.residual_dtype), floats)
         residuals = shard_like_parameters(residuals, floats)
-    return wrap(kind, stored, start_noise(seed_from(floats) if key is None else key), residuals)
+    return wrap(kind, stored, start_noise(key), residuals)
