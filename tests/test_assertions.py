@@ -134,6 +134,7 @@ def test_own_frames_are_hidden_from_pytest(fail):
     assert {str(entry.path) for entry in caught.traceback.filter(caught)} == {__file__}
 
 
+@pytest.mark.thorough
 def test_importing_does_not_import_pytest_or_touch_a_device():
     code = (
         "import sys, jax, stable_state; stable_state.testing; assert 'pytest' not in sys.modules;"

@@ -55,6 +55,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.thorough
 def test_quickstart():
     command = [sys.executable, ROOT / "examples/quickstart.py"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

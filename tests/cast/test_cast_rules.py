@@ -183,6 +183,7 @@ trees = st.recursive(
 )
 
 
+@pytest.mark.thorough
 @settings(max_examples=150)
 @given(trees)
 def test_random_trees(tree):

@@ -42,6 +42,7 @@ def shrink(tx):
     return step
 
 
+@pytest.mark.thorough
 @narrow_state
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("options", SETTINGS)
@@ -114,6 +115,7 @@ def test_equal_replicas_stay_equal_in_shard_map(options):
     assert_close(replicas.mean(), 1.4, atol=0.01)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("shape", "spec"),

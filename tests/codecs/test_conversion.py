@@ -119,6 +119,7 @@ def test_schedule_free_evaluation(options):
     )
 
 
+@pytest.mark.thorough
 @protected
 def test_value_and_grad_from_state(options):
     tx, w = ss.stabilize(optax.lbfgs(), **options), jnp.zeros(4, bf16)

@@ -136,6 +136,7 @@ def test_adams_updates_follow_float32s(scale, most):
     assert_close(abs(got[:20]).mean(), abs(want[:20]).mean(), rtol=0.15)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("spike", [1e7, np.inf, np.nan])
 @pytest.mark.parametrize("step", [0, 50])
 def test_one_spike_does_not_stop_the_other_elements(spike, step):
@@ -228,6 +229,7 @@ def test_shards_of_different_scale_decode_as_one_array(check_vma):
     assert_close(decoded.mean(1), values.mean(1), rtol=0.02)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharding_changes_no_bit_and_moves_no_array(kind):
     tx, mesh = ss.stabilize(optax.trace(0.5), **EIGHT_BIT), mesh_of(kind)

@@ -60,6 +60,7 @@ def test_without_a_negative_value_nothing_rounds_to_zero():
     assert (rounded(np.where(np.arange(256) % 32 == 0, 1e10, 1e-30)) > 0).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "shape",
     [

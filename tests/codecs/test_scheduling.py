@@ -56,6 +56,7 @@ def test_scheduling_changes_no_value(options):
     assert_same_bits(jax.jit(tx.update)(w, state, w), tx.update(w, state, w))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "kept", "temporary"),
     [
@@ -76,6 +77,7 @@ def test_a_donated_step_keeps_the_memory_saving(options, kept, temporary):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["8bit-stochastic", "int8-compensated"])
 def test_the_saving_outlasts_a_backward_pass_and_clipping(name):
     """XLA may keep a second, bf16 gradient. Reads that do not wait for it take 5 to 8 bytes."""
@@ -97,6 +99,7 @@ def test_no_gradient_is_computed_for_a_frozen_weight():
     assert products[0] == products[1] > 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_scheduling_adds_no_collective_to_a_data_parallel_step(kind):
     mesh, bare = mesh_of(kind), optax.sgd(0.1)

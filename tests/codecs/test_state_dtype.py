@@ -55,6 +55,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", FAMILIES)
 def test_stochastic_state_tracks_float32(name):
     tx = FAMILIES[name]
@@ -149,6 +150,7 @@ def test_weight_copies_stay_in_float32():
     assert lbfgs.diff_params_memory.dtype == bf16
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{"state_dtype": bf16}, STOCHASTIC])
 @pytest.mark.parametrize("name", ["schedule_free", "lbfgs", "lookahead"])
 def test_optimizers_with_weight_copies_track_float32(name, options):

@@ -84,6 +84,7 @@ def test_a_zero_update_changes_no_bit(options, wrap, apply):
     assert_same_bits(step(w, tx.init(w), jnp.zeros(w.shape))[0], w)
 
 
+@pytest.mark.thorough
 @protected
 def test_accumulation_between_updates_changes_no_bit(options):
     tx = ss.stabilize(optax.MultiSteps(optax.adam(1e-3), 4), **options)

@@ -204,6 +204,7 @@ POOL = [0, -7, 300, 1001, 0.5, 70000.0, True, i8(-100), jnp.uint8(200), jnp.int1
 POOL += [f16(1 + 2**-10), bf16(2**30), f32(1 + 2**-20)]
 
 
+@pytest.mark.thorough
 @settings(max_examples=100)
 @given(st.lists(st.sampled_from(POOL), min_size=2, max_size=3), st.integers(-1, 3))
 def test_random_branches_against_lax_and_python(values, index):

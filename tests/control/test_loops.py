@@ -335,6 +335,7 @@ def drops_a_fraction(init, step):
     )
 
 
+@pytest.mark.thorough
 @narrow_state
 @settings(max_examples=100)
 @RANDOM_LOOPS
@@ -360,6 +361,7 @@ def test_random_bodies_against_lax(loop, init, terms):
         assert operations(runner(ss), init) == operations(runner(jax.lax), init)
 
 
+@pytest.mark.thorough
 @settings(max_examples=80)
 @RANDOM_LOOPS
 def test_random_bodies_widened_against_python(loop, init, terms):

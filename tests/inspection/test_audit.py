@@ -60,6 +60,7 @@ def test_the_first_row_is_the_parameters_as_given():
     assert "1,552" in str(report)
 
 
+@pytest.mark.thorough
 def test_a_frozen_bf16_base_with_float32_adapters_needs_nothing():
     labels = {"base": "freeze", "adapter": "train"}
     tx = optax.multi_transform({"train": optax.adam(1e-5), "freeze": optax.set_to_zero()}, labels)

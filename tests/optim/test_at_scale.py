@@ -74,6 +74,7 @@ def test_fresh_state_can_be_donated_with_the_weights(make):
     assert jax.jit(fixed_step(tx, jnp.ones(64)), donate_argnums=0)((w, tx.init(w)))[0].max() < 1
 
 
+@pytest.mark.thorough
 @narrow
 def test_replicas_whose_gradients_are_one_ulp_apart_stay_together(options):
     tx = ss.stabilize(optax.adam(1e-5), **options)

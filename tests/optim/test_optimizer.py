@@ -119,6 +119,7 @@ def test_tree_utils():
     assert_close(otu.tree_map_params(adam, lambda x: x + 3, adam.init(w))[0].nu["w"], 3)
 
 
+@pytest.mark.thorough
 def test_value_and_grad_from_state():
     tx, w = ss.stabilize(optax.lbfgs()), jnp.zeros(2)
     w, state = jax.jit(training_step(tx, distance_to_two, keywords=LINE_SEARCH))((w, tx.init(w)))

@@ -30,6 +30,7 @@ def freezing_bf16():
     return optax.multi_transform({"train": optax.adam(0.1), "freeze": optax.set_to_zero()}, labels)
 
 
+@pytest.mark.thorough
 @any_setting
 def test_the_real_call_to_init_is_the_last(options):
     calls, w = [], jnp.full((3, 5), 2, bf16)

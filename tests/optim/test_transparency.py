@@ -156,6 +156,7 @@ class Scaled(eqx.Module):
         return self.dropout(self.scale * self.weight * x, key=jax.random.key(0)).sum()
 
 
+@pytest.mark.thorough
 @any_setting
 @pytest.mark.parametrize("start", [lambda m: m, lambda m: eqx.filter(m, eqx.is_array)])
 @pytest.mark.parametrize("passed", [lambda m: m, lambda m: eqx.filter(m, eqx.is_array)])
@@ -170,6 +171,7 @@ def test_filter_grads_gradients_fit_an_unfiltered_model(options, start, passed):
     assert_close(new.weight, 0.95 - 0.1 * (grads.weight > 0), atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{}, INT8])
 @pytest.mark.parametrize(
     "name", ["flatten", "lbfgs", "schedule_free_adamw", "labelled", *OPTIMIZERS.keys() & {"muon"}]

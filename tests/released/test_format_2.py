@@ -23,6 +23,7 @@ def template(run):
     return start(optimizer(run, store=STORES[run]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("run", STORES)
 def test_resumes_to_the_released_weights(run):
     saved = eqx.tree_deserialise_leaves(FOLDER / f"{run}.eqx", template(run))
