@@ -52,6 +52,7 @@ OPTIMIZERS = {
     "cocob": lambda _: contrib.cocob(),
     "conditionally_mask": _around(optax.conditionally_mask, lambda n: n != 1),
     "conditionally_transform": _around(optax.conditionally_transform, lambda n: n != 1),
+    "debiased_rmsprop": lambda rate: optax.rmsprop(rate, bias_correction=True),
     "distance_over_gradients": lambda _: optax.scale_by_distance_over_gradients(
         1e-3, global_scale=-1.0
     ),

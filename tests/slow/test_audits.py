@@ -8,7 +8,7 @@ from support import PROTECTED, STOCHASTIC, bf16, f32
 import stable_state as ss
 
 
-def test_lbfgs_has_weak_leaves_and_the_cure_works():
+def test_lbfgs_has_weak_leaves_and_the_remedy_works():
     model = eqx.nn.MLP(2, "scalar", 5, 1, key=jax.random.key(0))
     params, static = eqx.partition(model, eqx.is_array)
     loss = lambda p: eqx.combine(p, static)(jnp.ones(2)) ** 2
@@ -126,20 +126,22 @@ def test_steps_after_a_schedule_has_ended_are_not_judged():
     assert not ss.audit(ss.stabilize(bare, **PROTECTED["8bit-stochastic"]), w)
 
 
-def soap():
+def soap(decay=0.95):
     """Adam in the eigenbasis of the gradients' covariance, which is refreshed every ten steps."""
-    adam = optax.adam(1e-3, b2=0.95)
 
     def init(w):
-        return adam.init(w), jnp.zeros((len(w),) * 2), jnp.eye(len(w)), jnp.zeros_like(w)
+        zeros, eye = jnp.zeros_like(w), jnp.eye(len(w))
+        return {"count": jnp.int32(0), "mu": zeros, "nu": zeros, "gram": 0 * eye, "basis": eye}
 
     def update(g, state, _=None):
-        moments, gram, basis, momentum = state
-        momentum = 0.5 * momentum + 0.5 * g
-        gram = 0.95 * gram + 0.05 * momentum @ momentum.T
-        step, moments = adam.update(basis.T @ g, moments)
-        refreshed = jnp.where(moments[0].count % 10, basis, jnp.linalg.qr(gram @ basis)[0])
-        return basis @ step, (moments, gram, refreshed, momentum)
+        count, basis = state["count"] + 1, state["basis"]
+        mu, nu, gram = (
+            decay * state[name] + (1 - decay) * x
+            for name, x in (("mu", g), ("nu", (basis.T @ g) ** 2), ("gram", g @ g.T))
+        )
+        step = -1e-3 * basis @ (basis.T @ mu / (jnp.sqrt(nu) + 1e-8))
+        basis = jnp.where(count % 10 == 1, jnp.linalg.qr(gram @ basis)[0], basis)
+        return step, {"count": count, "mu": mu, "nu": nu, "gram": gram, "basis": basis}
 
     return optax.GradientTransformation(init, update)
 

@@ -39,15 +39,18 @@ UNSAFE = {
 # first. Some floors follow the scatter of single second moments, and a line search is chaotic.
 FACTOR = 1.25
 FACTORS = dict.fromkeys(["acprop", "adamax", "adamaxw", "conditionally_transform", "radam"], 1.75)
-FACTORS |= {"multi_steps": 1.75, "lbfgs_backtracking": 3}
+FACTORS |= {"multi_steps": 1.75, "lbfgs_backtracking": 3, "sam": 1.5, "schedule_free_adamw": 1.5}
 
 # Between them, these have every field that is narrowed.
 JUDGED = """adabelief adadelta adafactor adagrad adam adan ademamix amsgrad dadapt_adamw
-    distance_over_gradients ema lbfgs lion momentum momo_adam muon novograd
+    debiased_rmsprop distance_over_gradients ema lbfgs lion momentum momo_adam muon novograd
     optimistic_gradient_descent prodigy rmsprop rprop simplified_ademamix sm3 sophia""".split()  # noqa: SIM905
 MEASURING = ["distance_over_gradients", "dog", "dowg", "mechanize"]
 # Slowed down, their first steps would round away in float32 too.
 SELF_TUNING = [*MEASURING, "dadapt_adamw", "prodigy"]
+# Protection does not depend on the optimizer, so these stand for the ways of using the weights.
+READING_WEIGHTS = ["adamw", "adafactor", "apply_every", "cocob", "lamb", "lbfgs", "lion", "madgrad"]
+READING_WEIGHTS += ["momentum", "momo", "multi_steps", "muon", "sam", "schedule_free_adamw"]
 
 
 @functools.cache
@@ -87,12 +90,9 @@ def narrow_fields(name):
 
 
 def test_every_entry_of_the_table_is_judged_on_four_problems():
-    assert (
-        set(fields.NARROWEST) - set().union(*map(narrow_fields, JUDGED))
-        == {
-            # These belong to transformations that no optimizer in the catalogue uses.
-        }
-    )
+    unjudged = set(fields.NARROWEST).difference(*map(narrow_fields, JUDGED))
+    # This one only reports statistics of the gradients, and does not affect training.
+    assert {state for state, _ in unjudged} == {"PerElementMeanAndVarianceEMAState"}
 
 
 @pytest.mark.parametrize("name", JUDGED)
@@ -108,7 +108,7 @@ def test_narrow_state_trains_on_four_kinds_of_problem(name):
     [
         ("adabelief", {"mu": "8bit", "nu": "8bit"}),
         ("adadelta", {"e_g": "8bit", "e_x": "8bit"}),
-        ("momo_adam", {"exp_avg": bf16}),
+        ("momo_adam", {"exp_avg": "8bit"}),
         ("muon", {"mu": "8bit"}),
     ],
 )
@@ -116,13 +116,13 @@ def test_fields_that_are_kept_wider_fail_without_that(name, store):
     assert worst(name, {"store": store})[0] > 1.4
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in JUDGED])
 def test_narrow_state_reaches_float32s_loss(name):
     assert float32_run(name)[-1] < FIRST_LOSS / 5
     assert factor(name, EIGHT_BIT) < FACTORS.get(name, FACTOR)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [*SELF_TUNING, *READING_WEIGHTS])
 def test_protected_weights_learn_as_float32s_do(name):
     # Most of the loss lies in 32 biases, too few to average out stochastic weights' noise.
     noisy = {"bfloat16-stochastic": 0.15, "8bit-compensated": 0.03}

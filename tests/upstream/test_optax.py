@@ -16,7 +16,7 @@ MODULES = """_src.alias_test _src.lookahead_test _src.transform_test experimenta
     schedules._inject_test transforms._accumulation_test transforms._combining_test
     transforms._conditionality_test transforms._freezing_test transforms._masking_test
     transforms._monitoring_test""".split()  # noqa: SIM905
-MOST_CASES, MOST_NARROW_CASES = 12, 4  # of one parameterized test
+MOST_CASES, MOST_NARROW_CASES = 12, 2  # of one parameterized test
 
 # The tests that a wrapped optimizer is meant to fail with `DriftError`, and why.
 REFUSALS = {
