@@ -7,7 +7,7 @@ validation:
   unrecognized_links: warn
 
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
   - Training:
       - precision.md
@@ -45,7 +45,10 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
             heading_level: 3
             members: false
             separate_signature: true

@@ -16,9 +16,7 @@ from .._core.types import DType, Kind, Leaf, LeafType, is_python_scalar, kind_of
 
 
 def astype(x: ArrayLike, dtype: DType) -> Array:
-    """Casts `x` to a strongly typed array. A Python integer that does not fit raises
-    `OverflowError`.
-    """
+    """Casts `x` to a strong array. A Python integer that does not fit raises `OverflowError`."""
     if isinstance(x, np.ndarray | np.generic) and kind_of(x.dtype) < kind_of(dtype):
         x = x.astype(dtype)  # JAX would wrap a 64-bit integer to 32 bits first.
     elif type(x) is int and kind_of(dtype) >= Kind.FLOAT:
@@ -27,9 +25,7 @@ def astype(x: ArrayLike, dtype: DType) -> Array:
 
 
 def convert(x: Leaf, source: LeafType, target: LeafType) -> Leaf:
-    """Gives `x` the type `target`, with only the operations that are needed. It never makes `x`
-    weak.
-    """
+    """Gives `x` the type `target` with as few operations as possible. It never makes `x` weak."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return _convert_abstract(x, source, target)
     if source.memory_space != "device":  # JAX computes only on the device.

@@ -61,9 +61,8 @@ def cond(
 
     Raises:
         DriftError: If the outputs differ in structure, or in a way that cannot be joined.
-        equinox.EquinoxRuntimeError: At run time, if no dtype can hold every value of both branches
-        (as
-            with int32 and float32), and the chosen value does not fit.
+        equinox.EquinoxRuntimeError: At run time, if no dtype can hold every value of both branches,
+            as with int32 and float32, and the chosen value does not fit.
 
     Examples:
         >>> ss.cond(True, lambda total: 0, lambda total: total + 1, jnp.ones(2))

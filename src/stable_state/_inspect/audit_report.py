@@ -54,8 +54,7 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Audit:
-    """What `audit` found. It is false if every row that counts is sound, and iterates over its
-    rows.
+    """What `audit` found. It is false if nothing needs fixing, and iterates over its rows.
 
     Attributes:
         rows: One for the parameters as given, and then one for each common mix of dtypes.

@@ -1,4 +1,4 @@
-"""Showing mask and label functions the user's own leaves.
+"""Letting mask and label functions see the user's own leaves.
 
 The inner optimizer runs on promoted floats, with `None` for frozen leaves, and optax passes that
 tree to the user's mask. A rule such as "freeze what is bfloat16" would then see the wrong model.

@@ -117,9 +117,7 @@ def _reachable(leaf: object) -> Iterator[Leaf]:
 
 
 def _items(value: Leaf) -> dict[object, object]:
-    """Returns what `value` holds directly. Functions and the standard library's objects are
-    skipped.
-    """
+    """Returns what `value` holds directly, unless it is a function or a standard library object."""
     if isinstance(value, dict):
         return dict(value)
     if isinstance(value, _CONTAINERS):
