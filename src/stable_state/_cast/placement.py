@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import (
     AbstractMesh,
     Mesh,
@@ -97,7 +96,7 @@ def shard_like_parameters(state: PyTree, params: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array) or param is None or leaf.shape != param.shape:
             return leaf
         if isinstance(param, Tracer):
-            return shard_alike(leaf, lax.stop_gradient(param))[0] if leaf.ndim else leaf
+            return _depending_on(param, leaf) if leaf.ndim else leaf
         if is_concrete(leaf) and leaf.committed:  # The optimizer has placed it on purpose.
             return leaf
         return lax.with_sharding_constraint(
@@ -105,6 +104,17 @@ def shard_like_parameters(state: PyTree, params: PyTree) -> PyTree:
         )
 
     return jax.tree.map_with_path(shard, state) if on_a_mesh else state
+
+
+def _depending_on(param: Array, leaf: Array) -> Array:
+    """Returns `leaf`, but computed elementwise from `param`, so that it inherits its sharding.
+
+    `jax.experimental.shard_alike` would say this directly, but the newest JAX has removed it.
+    """
+    # The barrier hides these constants, or the compiler would remove the dependence.
+    true, unused = lax.optimization_barrier((jnp.ones((), bool), jnp.zeros((), leaf.dtype)))
+    always = true | jnp.isnan(lax.stop_gradient(param))
+    return lax.select(always, leaf, jnp.broadcast_to(unused, leaf.shape))
 
 
 def possible_shard_counts(x: Leaf) -> list[set[int]]:
