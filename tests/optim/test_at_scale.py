@@ -16,6 +16,7 @@ from support import (
     mean,
     mesh_of,
     nbytes,
+    on_host,
     per_device,
     put,
     recent_jax,
@@ -59,6 +60,39 @@ def test_state_is_born_sharded_unless_the_user_says_otherwise(options):
         assert fraction_on_one_device(jax.jit(tx.init)(w)) < 0.26
         assert fraction_on_one_device(jax.jit(tx.init, out_shardings=replicated)(w)) == 1
     assert fraction_on_one_device(tx.init(w)) < 0.26
+
+
+@recent_jax
+@pytest.mark.parametrize(
+    "options", [{"weights": "nearest", "state_dtype": jnp.float32}, PROTECTED["8bit-compensated"]]
+)
+def test_state_is_born_sharded_from_offloaded_weights(options):
+    tx, w = ss.stabilize(optax.adam(0.1), **options), put(W, mesh_of(), "d")
+    state = jax.jit(tx.init)(on_host(w))
+    assert fraction_on_one_device(state) < 0.26
+    assert_same_bits(state, jax.jit(tx.init)(w))
+
+
+@recent_jax
+@pytest.mark.parametrize("state_dtype", [None, bf16, "8bit", jnp.int8])
+def test_state_that_the_optimizer_offloads_itself_starts_on_the_host(state_dtype):
+    adam, w = optax.adam(0.125), put(W.astype(jnp.float32), mesh_of(), "d")
+
+    def init(params):
+        return jax.device_put(adam.init(params), jax.memory.Space.Host)
+
+    def update(grads, state, params=None):
+        updates, state = adam.update(grads, jax.device_put(state, jax.memory.Space.Device))
+        return updates, jax.device_put(state, jax.memory.Space.Host)
+
+    rounding = state_dtype and "stochastic"
+    offloading = optax.GradientTransformation(init, update)
+    tx = ss.stabilize(offloading, state_dtype=state_dtype, rounding=rounding)
+    state = jax.jit(tx.init)(w)
+    new, new_state = jax.jit(fixed_step(tx, w))((w, state))
+    assert_close(new, 0.875 * w, atol=1e-5)
+    arrays = [x for x in jax.tree.leaves((state, new_state)) if x.ndim == 2]
+    assert {x.sharding.memory_kind for x in arrays} == {"pinned_host"}
 
 
 def test_the_seed_does_not_depend_on_the_sharding():

@@ -113,8 +113,9 @@ def _depending_on(param: Array, leaf: Array) -> Array:
     """
     # The barrier hides these constants, or the compiler would remove the dependence.
     true, unused = lax.optimization_barrier((jnp.ones((), bool), jnp.zeros((), leaf.dtype)))
-    always = true | jnp.isnan(lax.stop_gradient(param))
-    return lax.select(always, leaf, jnp.broadcast_to(unused, leaf.shape))
+    always = true | jnp.isnan(lax.stop_gradient(on_device(param)))
+    same = lax.select(always, on_device(leaf), jnp.broadcast_to(unused, leaf.shape))
+    return in_memory_spaces(same, offloaded(leaf))
 
 
 def possible_shard_counts(x: Leaf) -> list[set[int]]:

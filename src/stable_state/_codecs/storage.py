@@ -15,8 +15,9 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._cast.leaves import astype
+from .._cast.placement import offloaded, on_device
 from .._cast.rounding import Noise, Stream, round_stochastically, streams
-from .._compat import PyTreeDef, flax_nnx
+from .._compat import PyTreeDef, flax_nnx, to_memory_space
 from .._core.diff import Drift
 from .._core.trees import is_none
 from .._core.types import BFLOAT16, FLOAT32, INT8, Leaf, dtype_of, is_inexact, type_of
@@ -172,7 +173,7 @@ def wrap(kind: type[Wrapper], stored: PyTree, noise: Noise, residuals: PyTree) -
 
 
 def _join_exponents(units: list[Stored], noise: Noise) -> PyTree:
-    coded = [unit for unit in units if isinstance(unit, Coded)]
+    coded = on_device([unit for unit in units if isinstance(unit, Coded)])
     # The vector ends in a spare zero, because Orbax cannot save an empty array.
     spare = jnp.zeros_like(jax.tree.leaves(noise)[0][..., :1])
     vector = jnp.concatenate([eight_bit.next_headers(coded), spare], -1) if coded else spare
@@ -236,6 +237,12 @@ def encode_new(x: Leaf, format: Format, place: Place) -> Stored:
     """Stores a leaf of a fresh state, rounding to the nearest value."""
     if format == "wide":
         return x
+    if offloaded(x):  # The optimizer's own `init` has put it on the host, so it goes back there.
+        stored = encode_new(on_device(x), format, place)
+        space = type_of(x).memory_space
+        if isinstance(stored, Coded):
+            return Coded(to_memory_space(stored.codes, space), stored.header)
+        return jax.tree.map(lambda array: to_memory_space(array, space), stored)
     if format == "float32":
         return astype(x, FLOAT32)
     if format == "8bit":
