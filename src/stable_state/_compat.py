@@ -36,6 +36,9 @@ def _newest(*names: str) -> Any:
 
 enable_x64 = _newest("jax.enable_x64", "jax.experimental.enable_x64")
 reshard = _newest("jax.sharding.reshard", "jax.experimental.shard.reshard")
+single_device_sharding = _newest(
+    "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
+)
 _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")

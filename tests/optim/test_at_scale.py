@@ -12,6 +12,7 @@ from support import (
     assert_same_bits,
     bf16,
     collectives,
+    eager_and_jit,
     fixed_step,
     mean,
     mesh_of,
@@ -60,6 +61,37 @@ def test_state_is_born_sharded_unless_the_user_says_otherwise(options):
         assert fraction_on_one_device(jax.jit(tx.init)(w)) < 0.26
         assert fraction_on_one_device(jax.jit(tx.init, out_shardings=replicated)(w)) == 1
     assert fraction_on_one_device(tx.init(w)) < 0.26
+
+
+def test_state_is_born_sharded_from_weights_that_jit_closes_over():
+    tx, w = ss.stabilize(optax.adam(0.1), **PROTECTED["8bit-compensated"]), put(W, mesh_of(), "d")
+    assert fraction_on_one_device(jax.jit(lambda: tx.init(w))()) < 0.26
+
+
+@eager_and_jit
+def test_state_is_born_sharded_on_a_mesh_with_automatic_and_explicit_axes(wrap):
+    tx = ss.stabilize(optax.adam(0.1), **PROTECTED["8bit-compensated"])
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto, AxisType.Explicit))
+    with using(mesh):
+        assert fraction_on_one_device(wrap(tx.init)(put(W, mesh, "a", "b"))) < 0.26
+
+
+@recent_jax
+def test_an_ensemble_can_be_explicitly_sharded_over_its_members():
+    tx = ss.stabilize(optax.sgd(0.125, 0.9), **PROTECTED["8bit-compensated"])
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Explicit,))
+    w = put(W, mesh, "d")
+    with using(mesh):
+        state = jax.jit(jax.vmap(tx.init))(w)
+        new, _ = jax.jit(jax.vmap(fixed_step(tx, jnp.ones(64))))((w, state))
+    assert fraction_on_one_device(state) == 0.25
+    assert_close(new, np.full(W.shape, 0.875), atol=0)
+
+
+def test_residuals_that_a_jitted_conversion_adds_are_sharded():
+    bare, w = optax.adam(0.1), put(W, mesh_of(), "d")
+    like = ss.stabilize(bare, **PROTECTED["8bit-compensated"]).init(w)
+    assert fraction_on_one_device(jax.jit(ss.convert_state)(bare.init(w), like)) < 0.26
 
 
 @recent_jax

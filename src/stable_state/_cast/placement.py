@@ -3,6 +3,7 @@
 Most of this is not part of an array's type, but `jit` still compiles again when it changes.
 """
 
+import math
 from typing import NamedTuple, TypeGuard
 
 import jax
@@ -10,14 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jax.sharding import (
-    AbstractMesh,
-    Mesh,
-    NamedSharding,
-    PartitionSpec,
-    Sharding,
-    SingleDeviceSharding,
-)
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
@@ -85,19 +79,23 @@ def replicated_shardings(tree: PyTree) -> set[Sharding | None]:
 
 
 def shard_like_parameters(state: PyTree, params: PyTree) -> PyTree:
-    """On an automatic mesh, gives each leaf the sharding of the parameter that it belongs to.
+    """Along automatic mesh axes, gives each leaf the sharding of the parameter that it belongs to.
 
     Zeros do not depend on the parameters, so under `jit` the compiler would replicate them.
     """
-    on_a_mesh = {keys: x for keys, x in by_path(params).items() if _automatic_mesh(x) is not None}
+    on_a_mesh = {keys: x for keys, x in by_path(params).items() if _has_automatic_axes(x)}
 
     def shard(keys: KeyPath, leaf: Leaf) -> Leaf:
         param = by_ending(keys, on_a_mesh)
         if not isinstance(leaf, jax.Array) or param is None or leaf.shape != param.shape:
             return leaf
         if isinstance(param, Tracer):
-            return _depending_on(param, leaf) if leaf.ndim else leaf
+            own, other = type_of(leaf), type_of(param)
+            explicit_axes_agree = (own.spec, own.reduced) == (other.spec, other.reduced)
+            return _depending_on(param, leaf) if leaf.ndim and explicit_axes_agree else leaf
         if is_concrete(leaf) and leaf.committed:  # The optimizer has placed it on purpose.
+            return leaf
+        if param.sharding.mesh.explicit_axes:  # A sharding constraint cannot name those.
             return leaf
         return lax.with_sharding_constraint(
             leaf, NamedSharding(param.sharding.mesh, param.sharding.spec)
@@ -113,8 +111,8 @@ def _depending_on(param: Array, leaf: Array) -> Array:
     """
     # The barrier hides these constants, or the compiler would remove the dependence.
     true, unused = lax.optimization_barrier((jnp.ones((), bool), jnp.zeros((), leaf.dtype)))
-    always = true | jnp.isnan(lax.stop_gradient(on_device(param)))
-    same = lax.select(always, on_device(leaf), jnp.broadcast_to(unused, leaf.shape))
+    always = true | (on_device(param) == 0)
+    same = jnp.where(always, on_device(leaf), unused)
     return in_memory_spaces(same, offloaded(leaf))
 
 
@@ -124,9 +122,9 @@ def possible_shard_counts(x: Leaf) -> list[set[int]]:
     For a tracer on an automatic mesh we cannot know, so any mesh axis that divides it counts.
     """
     sharding = type_of(x).sharding if isinstance(x, Tracer) else getattr(x, "sharding", None)
-    mesh = _automatic_mesh(x)
-    if isinstance(x, Tracer) and mesh is not None:
-        sizes = {mesh.size, *mesh.shape.values()}
+    if isinstance(x, Tracer) and _has_automatic_axes(x):
+        axes = _automatic_axis_sizes(x)
+        sizes = {math.prod(axes), *axes}
         return [{count for count in sizes if length % count == 0} for length in x.shape]
     if not isinstance(sharding, NamedSharding):
         return [{1}] * x.ndim
@@ -136,15 +134,17 @@ def possible_shard_counts(x: Leaf) -> list[set[int]]:
     ]
 
 
-def _automatic_mesh(x: Leaf) -> Mesh | AbstractMesh | None:
-    """Returns the mesh that `x` is on, if it has several devices and only automatic axes."""
+def _has_automatic_axes(x: Leaf) -> bool:
+    """Whether `x` is on a mesh where the compiler decides some of its sharding."""
+    return math.prod(_automatic_axis_sizes(x)) > 1
+
+
+def _automatic_axis_sizes(x: Leaf) -> list[int]:
     if isinstance(x, Tracer):
         mesh = type_of(x).mesh or jax.sharding.get_abstract_mesh()
     else:
         mesh = getattr(x.sharding, "mesh", None) if is_concrete(x) else None
-    if mesh is None or mesh.empty or mesh.size == 1:
-        return None
-    return mesh if set(mesh.auto_axes) == set(mesh.axis_names) else None
+    return [] if mesh is None or mesh.empty else [mesh.shape[axis] for axis in mesh.auto_axes]
 
 
 def vary_beside(state: PyTree, params: PyTree) -> PyTree:
@@ -222,7 +222,8 @@ def placement(x: Array | jax.ShapeDtypeStruct) -> Placement:
     if isinstance(x, jax.ShapeDtypeStruct):
         if _has_devices(x.sharding):
             return Placement(x.sharding, True, x.ndim, None)
-        return Placement(SingleDeviceSharding(jax.local_devices()[0]), False, x.ndim, None)
+        default = _compat.single_device_sharding(jax.local_devices()[0])
+        return Placement(default, False, x.ndim, None)
     order = None if x.ndim < 2 or x.is_deleted() else _compat.axis_order(x)
     return Placement(x.sharding, x.committed, x.ndim, order)
 

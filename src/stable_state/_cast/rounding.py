@@ -55,8 +55,8 @@ def start_noise(key: Key) -> Noise:
     return jnp.append(jax.random.bits(key, (2,), jnp.uint32), _u32(0))
 
 
-def seed_from(params: PyTree) -> UInt32[Array, ""]:
-    """Returns a seed that depends on the values of the float arrays in `params`.
+def noise_from(params: PyTree) -> Noise:
+    """Returns noise whose seed depends on the values of the float arrays in `params`.
 
     With a fixed seed, a program that calls `init` in every round would round each weight the same
     way in every round, and the errors would add up. This seed is still reproducible. It is a sum
@@ -69,7 +69,9 @@ def seed_from(params: PyTree) -> UInt32[Array, ""]:
     checksums = [_checksum(arrays) for arrays in by_devices.values()]
     if len(checksums) > 1 and all(map(is_concrete, checksums)):
         checksums = jax.device_get(checksums)  # They are on different devices.
-    return jnp.sum(jnp.asarray(checksums, jnp.uint32), dtype=jnp.uint32)
+    seed = jnp.sum(jnp.asarray(checksums, jnp.uint32), dtype=jnp.uint32)
+    # `jax.random` is avoided, as it fails under a `vmap` over an explicitly sharded axis.
+    return seed * np.array([1, _GOLDEN, 0], _u32)
 
 
 def _devices_of(leaf: Leaf) -> Hashable:

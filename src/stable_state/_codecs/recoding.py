@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from .._cast.enforce import promote
 from .._cast.like import cast_like
-from .._cast.placement import on_device
+from .._cast.placement import on_device, shard_like_parameters
 from .._cast.rounding import Noise, start_noise, streams
 from .._core.diff import compare
 from .._core.tracing import trace
@@ -189,7 +189,8 @@ def _wrapped_like(
     def residual(keys: KeyPath, slot: Leaf) -> Leaf:
         return convert_residual(kept[keys], slot.dtype) if keys in kept else jnp.zeros_like(slot)
 
-    residuals = jax.tree.map_with_path(residual, residuals_of(like))
+    slots = residuals_of(like)
+    residuals = shard_like_parameters(jax.tree.map_with_path(residual, slots), slots)
     converted = wrap(type(like), stored, noise, residuals)
     return jax.tree.structure(like).unflatten(jax.tree.leaves(converted))  # Restore NNX's boxes.
 

@@ -175,7 +175,7 @@ def wrap(kind: type[Wrapper], stored: PyTree, noise: Noise, residuals: PyTree) -
 def _join_exponents(units: list[Stored], noise: Noise) -> PyTree:
     coded = on_device([unit for unit in units if isinstance(unit, Coded)])
     # The vector ends in a spare zero, because Orbax cannot save an empty array.
-    spare = jnp.zeros_like(jax.tree.leaves(noise)[0][..., :1])
+    spare = jnp.zeros_like(jax.lax.slice_in_dim(jax.tree.leaves(noise)[0], 0, 1, axis=-1))
     vector = jnp.concatenate([eight_bit.next_headers(coded), spare], -1) if coded else spare
     if not any(map(_is_bytes, units)):
         return vector

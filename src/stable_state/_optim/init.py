@@ -13,7 +13,7 @@ from .._cast.placement import (
     vary_beside,
     without_shared_buffers,
 )
-from .._cast.rounding import Key, seed_from, start_noise
+from .._cast.rounding import Key, Noise, noise_from, start_noise
 from .._codecs.eight_bit import Coded
 from .._codecs.fields import with_places
 from .._codecs.selection import Selection
@@ -47,8 +47,9 @@ def init_state(tx: Optimizer, options: Options, key: Key | None, params: PyTree)
     selection = inner.selection(options) if options.chooses_formats else Selection()
 
     # The seed is computed first, so that its temporary memory is free again for the state.
-    if key is None and options.wrapper is not None:
-        key = seed_from(inner.floats)
+    noise = None
+    if options.wrapper is not None:
+        noise = noise_from(inner.floats) if key is None else start_noise(key)
     made = _Made(inner, options)
     if selection is None:
         wide = made.wide_state(inner.floats)
@@ -69,7 +70,7 @@ def init_state(tx: Optimizer, options: Options, key: Key | None, params: PyTree)
     if dtype is not None:
         note_formats(inner.known, options, stored)
 
-    state = _wrapped(stored, inner, options, key)
+    state = _wrapped(stored, inner, options, noise)
     return without_shared_buffers(place_beside(state, params), params)
 
 
@@ -107,8 +108,7 @@ class _Made:
             encode_new(leaf, selection.formats.get(place.keys, "wide"), place)
             for place, leaf in with_places(wide)
         ]
-        stored = jax.tree.structure(wide).unflatten(leaves)
-        return shard_like_parameters(stored, self._inner.floats)
+        return jax.tree.structure(wide).unflatten(leaves)
 
     def stored_state(self, selection: Selection) -> PyTree:
         """Builds narrow state in one compiled program, so that the float32 state never exists."""
@@ -137,9 +137,9 @@ def _wraps(container: type) -> bool:
     return issubclass(container, Wrapper)
 
 
-def _wrapped(stored: PyTree, inner: InnerInit, options: Options, key: Key | None) -> PyTree:
+def _wrapped(stored: PyTree, inner: InnerInit, options: Options, noise: Noise | None) -> PyTree:
     kind, floats = options.wrapper, inner.floats
-    if kind is None or key is None:
+    if kind is None or noise is None:
         return stored
     if callable(options.store):
         # Only now do we know whether the function chose "8bit". `tree_map_params` calls `init`
@@ -154,4 +154,5 @@ def _wrapped(stored: PyTree, inner: InnerInit, options: Options, key: Key | None
     if options.residual_dtype is not None:
         residuals = vary_beside(zero_residuals(floats, options.residual_dtype), floats)
         residuals = shard_like_parameters(residuals, floats)
-    return wrap(kind, stored, start_noise(key), residuals)
+    state = wrap(kind, stored, noise, residuals)
+    return state._replace(inner=shard_like_parameters(state.inner, floats))
