@@ -11,7 +11,7 @@ import optax
 import pytest
 from catalogue import OPTIMIZERS, parameters
 from problems import runs, shortfalls
-from regression import FIRST_LOSS, losses
+from regression import FIRST_LOSS, STEPS, losses
 from support import EIGHT_BIT, INT8, PROTECTED, STOCHASTIC, bf16
 
 import stable_state as ss
@@ -35,11 +35,10 @@ UNSAFE = {
     "MultiTransformState PartitionState ReduceLROnPlateauState ScaleByScheduleState "
     "SplitRealAndImaginaryState WrappedScheduleState ZeroNansState",
 }
-# How far the final loss may be from float32's, as a factor. It is thousands of times below the
-# first. Some floors follow the scatter of single second moments, and a line search is chaotic.
-FACTOR = 1.25
-FACTORS = dict.fromkeys(["acprop", "adamax", "adamaxw", "conditionally_transform", "radam"], 1.75)
-FACTORS |= {"multi_steps": 1.75, "lbfgs_backtracking": 3, "sam": 1.5, "schedule_free_adamw": 1.5}
+# These need a longer run to reach their final loss. Until then the loss falls so steeply that a
+# lead or a lag of a few percent of the steps changes it by a factor of two, depending on the seed.
+SLOW_TO_SETTLE = """acprop adamax adamaxw conditionally_transform multi_steps radam sam
+    schedule_free_adamw""".split()  # noqa: SIM905
 
 # Between them, these have every field that is narrowed.
 JUDGED = """adabelief adadelta adafactor adagrad adam adan ademamix amsgrad dadapt_adamw
@@ -59,10 +58,13 @@ def float32_run(name, **how):
 
 
 def factor(name, options):
-    """How far the mean loss over the last third of the run is from float32's, either way."""
-    got = losses(name, functools.partial(ss.stabilize, **options))
-    ratio = got[-2:].sum() / float32_run(name)[-2:].sum()
-    return max(ratio, 1 / ratio)
+    """How far the mean loss is from float32's, either way, in the first or last third of a run."""
+    steps = 4 * STEPS if name in SLOW_TO_SETTLE else STEPS
+    got = losses(name, functools.partial(ss.stabilize, **options), steps=steps)
+    want = float32_run(name, steps=steps)
+    assert want[-1] < FIRST_LOSS / 5
+    ratios = got[:2].sum() / want[:2].sum(), got[-2:].sum() / want[-2:].sum()
+    return max(max(ratios), 1 / min(ratios))
 
 
 def gain(name, options):
@@ -116,10 +118,16 @@ def test_fields_that_are_kept_wider_fail_without_that(name, store):
     assert worst(name, {"store": store})[0] > 1.4
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in JUDGED])
+@pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {*JUDGED, "lbfgs_backtracking"}))
 def test_narrow_state_reaches_float32s_loss(name):
-    assert float32_run(name)[-1] < FIRST_LOSS / 5
-    assert factor(name, EIGHT_BIT) < FACTORS.get(name, FACTOR)
+    assert factor(name, EIGHT_BIT) < 1.25
+
+
+def test_a_backtracking_line_search_reaches_float32s_best_loss():
+    # On noisy batches this search is chaotic. In float32 too, moving one initial weight by 0.0001
+    # changes the best loss threefold, and the loss can jump up for hundreds of steps.
+    got = losses("lbfgs_backtracking", functools.partial(ss.stabilize, **EIGHT_BIT))
+    assert got.min() < 5 * float32_run("lbfgs_backtracking").min()
 
 
 @pytest.mark.parametrize("name", [*SELF_TUNING, *READING_WEIGHTS])
