@@ -127,7 +127,9 @@ def test_a_backtracking_line_search_reaches_float32s_best_loss():
     # On noisy batches this search is chaotic. In float32 too, moving one initial weight by 0.0001
     # changes the best loss threefold, and the loss can jump up for hundreds of steps.
     got = losses("lbfgs_backtracking", functools.partial(ss.stabilize, **EIGHT_BIT))
-    assert got.min() < 5 * float32_run("lbfgs_backtracking").min()
+    want = float32_run("lbfgs_backtracking")
+    assert want[-1] < FIRST_LOSS / 5
+    assert got.min() < 5 * want.min()
 
 
 @pytest.mark.parametrize("name", [*SELF_TUNING, *READING_WEIGHTS])
