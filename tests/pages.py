@@ -9,11 +9,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 NEED_FLAX = ["docs/integrations.md", "docs/recipes.md", "docs/scale.md"]  # See `integration/`.
+NEED_CUDA_PLUGIN = ["docs/memory.md"]  # See `h100/`.
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-def check_page(page):
+def run_page(page):
+    """Returns the names that the page defines."""
     blocks, namespace = BLOCK.findall((ROOT / page).read_text()), {}
     assert blocks
     for code, want in blocks:
@@ -22,3 +24,4 @@ def check_page(page):
             exec(compile(code, "train.py", "exec"), namespace)
         got = output.getvalue()
         assert doctest.OutputChecker().check_output(want, got, LOOSELY), got
+    return namespace

@@ -15,21 +15,19 @@ f16, bf16, f32, f64 = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64
 i8, i32 = jnp.int8, jnp.int32
 
 STOCHASTIC = {"state_dtype": bf16, "rounding": "stochastic", "key": 0}
-INT8 = {"state_dtype": i8}
 EIGHT_BIT = {"state_dtype": "8bit"}
 # Every setting that protects half-precision weights.
 PROTECTED = {
     f"{name}-{weights}": {"state_dtype": dtype, "weights": weights}
-    for name, dtype in {"float32": f32, "bfloat16": bf16, "8bit": "8bit", "int8": i8}.items()
+    for name, dtype in {"float32": f32, "bfloat16": bf16, "8bit": "8bit"}.items()
     for weights in ("stochastic", "compensated")
 }
 LINE_SEARCH = ("value", "grad", "value_fn")
 
 enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
-narrow_state = pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
 recent_jax = pytest.mark.skipif(jax.__version_info__ < (0, 9), reason="older JAX has no such type")
 # State and weights are stored independently, so each format needs only one kind of weights.
-_SAMPLE = ["float32-compensated", "bfloat16-stochastic", "8bit-stochastic", "int8-compensated"]
+_SAMPLE = ["float32-compensated", "bfloat16-stochastic", "8bit-stochastic", "8bit-compensated"]
 SOME_PROTECTED = {name: PROTECTED[name] for name in _SAMPLE}
 protected = pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import bf16, compilations, distance_to_two, eager_and_jit, f32, i32, narrow_state
+from support import bf16, compilations, distance_to_two, eager_and_jit, f32, i32
 
 import stable_state as ss
 from stable_state.testing import (
@@ -47,7 +47,6 @@ def test_drift_that_only_the_second_call_makes():
         assert_carry_invariant(lambda c: c * next(scales), bf16(1))
 
 
-@narrow_state
 def test_state_drift():
     w = jnp.ones(2, bf16)
     with pytest.raises(AssertionError, match=r"state\[0\].mu(.|\n)*argument grads"):
@@ -134,7 +133,7 @@ def test_own_frames_are_hidden_from_pytest(fail):
     assert {str(entry.path) for entry in caught.traceback.filter(caught)} == {__file__}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_importing_does_not_import_pytest_or_touch_a_device():
     code = (
         "import sys, jax, stable_state; stable_state.testing; assert 'pytest' not in sys.modules;"

@@ -7,7 +7,7 @@ import sys
 import jax.numpy as jnp
 import optax
 import pytest
-from pages import NEED_FLAX, ROOT, check_page
+from pages import NEED_CUDA_PLUGIN, NEED_FLAX, ROOT, run_page
 
 import stable_state as ss
 
@@ -16,12 +16,13 @@ FUNCTIONS = {name: f for name in ss.__all__ if inspect.isfunction(f := getattr(s
 FUNCTIONS |= {f"testing.{name}": getattr(ss.testing, name) for name in ss.testing.__all__}
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in (ROOT / p).read_text() and p not in NEED_FLAX]
-)
+WITH_CODE = {page for page in PAGES if "```python" in (ROOT / page).read_text()}
+
+
+@pytest.mark.parametrize("page", sorted(WITH_CODE - {*NEED_FLAX, *NEED_CUDA_PLUGIN}))
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_page(page):
-    check_page(page)
+    run_page(page)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -55,11 +56,12 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_quickstart():
     command = [sys.executable, ROOT / "examples/quickstart.py"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.count("stabilize(tx): reaches [ 1. -2.]") == 2
     assert "stabilize(tx): compiles once" in output
-    assert re.findall(r"moves the weights by (\S\S\S\S)", output) == ["0.00", "-0.1"]
+    moved = [float(x) for x in re.findall(r"moves the weights by (\S+)", output)]
+    assert moved == pytest.approx([0, -0.1], abs=0.003)
     assert output.count("FAILS") == (3 if optax.__version__ == "0.2.4" else 2)

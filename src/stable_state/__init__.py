@@ -1,25 +1,30 @@
 """Optimizer state and loop carries that keep their types, and half-precision training for optax."""
 
 from . import testing
-from ._cast.like import cast_like
-from ._codecs.int8 import Quantized
-from ._codecs.recoding import convert_state, master_weights, plain_state
-from ._codecs.storage import EightBitState, PrecisionState, StochasticState
-from ._control.branches import cond, switch
-from ._control.loops import fori_loop, scan, while_loop
-from ._control.settle import settle
-from ._core.diff import Drift, diff
-from ._core.types import LeafType
+from ._averages import incremental_update
+from ._cast_like import cast_like
+from ._checkpoints.convert import convert_state
+from ._checkpoints.reading import master_weights, plain_state
+from ._control_flow.branches import cond, switch
+from ._control_flow.loops import fori_loop, scan, while_loop
+from ._control_flow.settle import settle
+from ._control_flow.step import stabilize_step
+from ._diagnostics.audit import audit
+from ._diagnostics.audit_report import Audit
+from ._diagnostics.explain import Explanation, explain
+from ._diagnostics.watch import watch
+from ._formats.states import EightBitState, PrecisionState, StochasticState
+from ._from_state import value_and_grad_from_state
+from ._fuse.transform import fuse_backward
 from ._grad import grad, value_and_grad
-from ._inspect.audit import audit
-from ._inspect.audit_report import Audit
-from ._inspect.explain import Explanation, explain
-from ._inspect.watch import watch
-from ._optim.stabilize import stabilize
-from ._report.errors import DriftError, DriftWarning, PrecisionWarning
-from ._step.guard import stabilize_step
+from ._memory.measure import memory
+from ._memory.report import Memory
+from ._messages.errors import DriftError, DriftWarning, PrecisionWarning
+from ._pytrees.diff import Drift, diff
+from ._pytrees.types import LeafType
+from ._stabilize import stabilize
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Audit",
@@ -29,9 +34,9 @@ __all__ = [
     "EightBitState",
     "Explanation",
     "LeafType",
+    "Memory",
     "PrecisionState",
     "PrecisionWarning",
-    "Quantized",
     "StochasticState",
     "audit",
     "cast_like",
@@ -40,8 +45,11 @@ __all__ = [
     "diff",
     "explain",
     "fori_loop",
+    "fuse_backward",
     "grad",
+    "incremental_update",
     "master_weights",
+    "memory",
     "plain_state",
     "scan",
     "settle",
@@ -50,6 +58,7 @@ __all__ = [
     "switch",
     "testing",
     "value_and_grad",
+    "value_and_grad_from_state",
     "watch",
     "while_loop",
 ]

@@ -5,22 +5,24 @@ gathered here so that a new release of JAX can be checked against one file.
 """
 
 import contextlib
-import contextvars
 import importlib
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
+from jax.experimental.layout import with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import DynamicJaxprTracer
-from jax.sharding import PartitionSpec
+from jax.sharding import PartitionSpec, Sharding
 from jaxtyping import Array
 
+T = TypeVar("T")
 Axes = frozenset[Hashable]
 PyTreeDef: TypeAlias = jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
@@ -41,6 +43,7 @@ single_device_sharding = _newest(
 )
 _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
+_Layout = _newest("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
 _Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
 current_trace = _newest("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
@@ -69,8 +72,8 @@ def axis_marks(aval: ShapedArray) -> AxisMarks:
         frozenset(axis for holder in holders for axis in getattr(holder, name, None) or ())
         for name in ("reduced", "unreduced")
     )
-    kinds = filter(None, (getattr(holder, "unreduced_kind", None) for holder in holders))
-    return AxisMarks(varying_axes(aval), reduced, unreduced, next(kinds, None))
+    kinds = (getattr(holder, "unreduced_kind", None) for holder in holders)
+    return AxisMarks(varying_axes(aval), reduced, unreduced, next((k for k in kinds if k), None))
 
 
 def partitions(spec: PartitionSpec) -> tuple[Hashable, ...]:
@@ -123,6 +126,10 @@ def explicit_layout(aval: ShapedArray) -> Hashable:
     return layout if hasattr(layout, "major_to_minor") else None
 
 
+def in_default_layout(x: Array) -> Array:
+    return with_layout_constraint(x, _Layout(tuple(range(x.ndim))))
+
+
 def axis_order(x: Any) -> tuple[int, ...] | None:
     """Returns the order of the array's axes in memory, or `None` if that is not known."""
     if not isinstance(x.dtype, np.dtype):
@@ -141,7 +148,7 @@ def jit_is_disabled() -> bool:
 
 def any_staged(leaves: Iterable[object]) -> bool:
     """Whether operations on these leaves are being recorded in a jaxpr rather than run."""
-    return DynamicJaxprTracer in map(type, leaves)
+    return any(type(leaf) is DynamicJaxprTracer for leaf in leaves)
 
 
 def inlined_jit(function: Callable[..., object]) -> jax.stages.Wrapped:
@@ -149,32 +156,12 @@ def inlined_jit(function: Callable[..., object]) -> jax.stages.Wrapped:
     return jax.jit(function, inline=_Inline.JAX_EARLY if _Inline else True)
 
 
-class TracingFlag:
-    """A setting that changes what our code traces.
-
-    A context variable carries it through the user's code. That alone is not enough, because context
-    variables are not part of `jit`'s cache key: a function that was traced under one value would be
-    reused under another. So the value is also put where JAX's caches see it.
-    """
-
-    def __init__(self) -> None:
-        self._value = contextvars.ContextVar("flag", default="")
-        # Older JAX has no user context, but XLA metadata is also part of its cache keys.
-        self._cache_key = (
-            _make_user_context("") if _make_user_context else lambda v: set_xla_metadata(caller=v)
-        )
-
-    def get(self) -> str:
-        return self._value.get()
-
-    @contextlib.contextmanager
-    def set(self, value: str) -> Iterator[None]:
-        token = self._value.set(value)
-        try:
-            with self._cache_key(value):
-                yield
-        finally:
-            self._value.reset(token)
+def cache_key_setting() -> Callable[[str], contextlib.AbstractContextManager[object]]:
+    """Returns a context manager whose argument becomes part of the key of JAX's trace caches."""
+    if _make_user_context:
+        return _make_user_context("")
+    # Older JAX has no user context, but XLA metadata is also part of its cache keys.
+    return lambda value: set_xla_metadata(caller=value)
 
 
 def is_compile_event(event: str) -> bool:
@@ -200,6 +187,17 @@ def recompiles_with_profiles() -> bool:
 
 # These primitives return the value of their operand, in another type or shape.
 COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "pvary", "reshard", "copy"}
+# These give zero if all their values are zero.
+KEEP_ZERO = COPIES | {"add", "sub", "neg", "select_n", "transpose", "device_put", "pcast"}
+CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "custom_vjp_call_jaxpr",
+}
+CHECKPOINTS = {"checkpoint", "remat2", "remat"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.
 CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
@@ -224,6 +222,15 @@ class Loop(NamedTuple):
     skipped: int
     constants: int
     carried: int
+
+    def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Returns the constants, the carry and the scanned arrays among a `scan`'s operands."""
+        end = self.constants + self.carried
+        return (
+            list(operands[: self.constants]),
+            list(operands[self.constants : end]),
+            list(operands[end:]),
+        )
 
 
 def branches_of(eqn: JaxprEqn) -> list[Jaxpr]:
@@ -257,12 +264,75 @@ def callee_of(eqn: JaxprEqn) -> Jaxpr | None:
     return None
 
 
+class JitOptions(NamedTuple):
+    """What a function's own `jit` says about each input and output. `None` leaves it open."""
+
+    donated: tuple[int, ...]
+    in_shardings: list[Sharding | None]
+    out_shardings: list[Sharding | None]
+
+
+def options_of_jits(jaxpr: Jaxpr) -> JitOptions:
+    """Reads the options of the `jit`s that take the jaxpr's inputs or give its outputs."""
+    donated = set()
+    shardings = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("jit", "pjit"):
+            flags = zip(eqn.invars, eqn.params["donated_invars"], strict=True)
+            donated.update(id(var) for var, is_donated in flags if is_donated)
+            given = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+            pairs = zip([*eqn.invars, *eqn.outvars], given, strict=True)
+            shardings.update((id(var), s) for var, s in pairs if isinstance(s, Sharding))
+    return JitOptions(
+        tuple(i for i, var in enumerate(jaxpr.invars) if id(var) in donated),
+        [shardings.get(id(var)) for var in jaxpr.invars],
+        [shardings.get(id(var)) for var in jaxpr.outvars],
+    )
+
+
 def _opened(jaxpr: Any) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def is_backward_pass(eqn: JaxprEqn) -> bool:
-    return "transpose(" in str(eqn.source_info.name_stack)
+    return "transpose(" in _spelled(eqn.source_info.name_stack)
+
+
+def is_transposed(name_stack: Any) -> bool:
+    """Whether this is the backward pass, and not a forward pass that a checkpoint repeats."""
+    names = _spelled(name_stack)
+    return "transpose(" in names and "rematted_computation" not in names
+
+
+def _spelled(name_stack: Any) -> str:
+    """JAX 0.6 leaves out a transformation that has no scope inside it, so this adds one."""
+    return str(name_stack.extend("scope"))
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """JAX also counts the use of a named axis as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def placement_in_type(aval: Any) -> Hashable:
+    spec = partitions(aval.sharding.spec) if isinstance(aval, ShapedArray) else ()
+    return spec if any(spec) else (), memory_space(aval)
+
+
+@contextlib.contextmanager
+def as_equation(eqn: JaxprEqn, traceback: Any) -> Iterator[None]:
+    """Gives the operations in this block the names, the mesh and the other context of `eqn`."""
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(traceback, name_stack=name_stack), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation's primitive to these operands, with some of its parameters changed."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params | changes)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    results = eqn.primitive.bind(*functions, *operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 # Stack frames

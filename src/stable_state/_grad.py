@@ -10,14 +10,15 @@ from jax.core import Tracer
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, PyTree
 
-from ._cast.enforce import floats_like, recast
-from ._core.diff import Drift
-from ._core.tracing import trace
-from ._core.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
-from ._report.errors import DriftWarning, check_callable, check_choice, warn, warn_precision
-from ._report.formatting import join_truncated
-from ._step.calling import split_pair
-from ._step.packing import floats_in_own_modules, setting_positions
+from ._arguments import check_callable, check_choice
+from ._casting.enforce import floats_like, recast
+from ._messages.errors import DriftWarning, warn, warn_precision
+from ._messages.formatting import join_truncated
+from ._pytrees.diff import Drift
+from ._pytrees.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
+from ._steps.calling import split_pair
+from ._steps.packing import floats_in_own_modules, setting_positions
+from ._tracing.trace import trace
 
 Integers = Literal["skip", "lift"]
 First = TypeVar("First")
@@ -218,11 +219,11 @@ def _warn_of_trained_floats(paths: list[KeyPath], warned: set[KeyPath]) -> None:
     if not warned.issuperset(paths):
         warned.update(paths)
         drifts = [Drift(keys, "Python float", "array", ("static",), "args") for keys in paths]
+        names = join_truncated([_name(keys) for keys in paths], 5)
         message = (
-            f"a Python float in a module gets a gradient, and will be trained: "
-            f"{join_truncated(list(map(_name, paths)), 5)}. equinox.filter_grad would give it "
-            "none. If it is a setting, declare it with equinox.field(static=True). If it is a "
-            "parameter, make it an array."
+            f"a Python float in a module gets a gradient, and will be trained: {names}. "
+            "equinox.filter_grad would give it none. If it is a setting, declare it with "
+            "equinox.field(static=True). If it is a parameter, make it an array."
         )
         warn(DriftWarning(message, drifts))
 

@@ -5,16 +5,16 @@ from collections.abc import Callable
 import jax
 from jaxtyping import PyTree
 
-from ._cast.enforce import made_strong
-from ._core.tracing import trace
-from ._core.types import Optimizer
-from ._inspect.compilations import Recompile, find_recompile, is_compiled
-from ._inspect.explain import Explanation, two_steps, watch_hint
-from ._optim.frozen import default_grads
-from ._optim.stabilize import check_optimizer
-from ._report.errors import DriftError, Replay, changed_in, check_callable, with_causes
-from ._report.formatting import MOST_LISTED, Record, listing
-from ._step.calling import Step, StepCall
+from ._arguments import check_callable, check_optimizer
+from ._casting.enforce import made_strong
+from ._diagnostics.compilations import Recompile, find_recompile, is_compiled
+from ._diagnostics.explain import Explanation, two_steps, watch_hint
+from ._messages.errors import DriftError, Replay, changed_in, with_causes
+from ._messages.formatting import MOST_LISTED, Record, listing
+from ._pytrees.types import Optimizer
+from ._steps.calling import Step, StepCall
+from ._tracing.trace import trace
+from ._wrapping.parameters import default_grads
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 

@@ -14,7 +14,6 @@ from support import (
     assert_same_bits,
     bf16,
     f32,
-    narrow_state,
     run_counting,
     training_step,
 )
@@ -51,7 +50,6 @@ def setup(tx, sharded=False):
 
 
 @formats
-@narrow_state
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("options", [{}, {"state_dtype": f32}, STOCHASTIC, *PROTECTED.values()])
 def test_a_run_resumes_to_the_same_bits(reload, options, sharded, tmp_path):
@@ -64,7 +62,6 @@ def test_a_run_resumes_to_the_same_bits(reload, options, sharded, tmp_path):
 
 
 @formats
-@narrow_state
 def test_a_bare_checkpoint_loads_into_the_wrapped_optimizer(reload, tmp_path):
     bare, w = optax.adam(0.05), {"w": jnp.ones(4)}
     saved = bare.update(w, bare.init(w))[1]
@@ -72,9 +69,8 @@ def test_a_bare_checkpoint_loads_into_the_wrapped_optimizer(reload, tmp_path):
     assert_same_bits(tx.update(w, reload(saved, tx.init(w), tmp_path)), bare.update(w, saved))
 
 
-@narrow_state
 @pytest.mark.parametrize(
-    "options", [{"state_dtype": f32}, STOCHASTIC, PROTECTED["int8-compensated"]]
+    "options", [{"state_dtype": f32}, STOCHASTIC, PROTECTED["8bit-compensated"]]
 )
 def test_a_drifted_bare_state_is_brought_to_the_template(options):
     bare_step, bare_start = setup(optax.adam(0.05))

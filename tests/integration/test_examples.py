@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from pages import NEED_FLAX, ROOT, check_page
+from pages import NEED_FLAX, ROOT, run_page
 
 
 def run(example, *arguments):
@@ -15,7 +15,7 @@ def run(example, *arguments):
 
 @pytest.mark.parametrize("page", NEED_FLAX)
 def test_page(page):
-    check_page(page)
+    run_page(page)
 
 
 def test_the_physics_informed_solver():
@@ -31,12 +31,13 @@ def test_training_on_digits(tmp_path):
 
 
 def test_a_few_steps_of_fine_tuning(tmp_path):
-    only = "--only", "float32", "8bit-stochastic"
+    only = "--only", "float32", "8bit", "8bit-fused"
     output = run("finetune.py", "--steps", "4", "--plot", tmp_path / "plot.png", *only)
-    wide, narrow = np.array(re.findall(r"loss (\S+) -> (\S+) .* peak +(\d+)", output), float)
+    wide, narrow, fused = np.array(re.findall(r"loss (\S+) -> (\S+) .* peak +(\d+)", output), float)
     assert wide[1] < wide[0] == narrow[0]
     assert narrow[1] < narrow[0]
     assert narrow[2] < wide[2]
+    assert fused[1] == pytest.approx(narrow[1], abs=0.02 * (narrow[0] - narrow[1]))
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

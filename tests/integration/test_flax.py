@@ -17,7 +17,6 @@ from support import (
     i8,
     i32,
     mesh_of,
-    narrow_state,
     protected,
     using,
 )
@@ -114,8 +113,8 @@ class Sharded(nnx.Module):
         self.a, self.b = ones(), ones()
 
 
-@pytest.mark.parametrize("name", ["int8-stochastic", "int8-compensated"])
-def test_int8_state_in_nnx_is_sharded_carried_saved_and_converted(name, tmp_path):
+@pytest.mark.parametrize("name", ["8bit-stochastic", "8bit-compensated"])
+def test_8bit_state_in_nnx_is_sharded_carried_saved_and_converted(name, tmp_path):
     def start():
         model = Sharded()
         tx = ss.stabilize(optax.adam(0.125), **PROTECTED[name])
@@ -172,7 +171,6 @@ NNX_RUNS = {
 }
 
 
-@narrow_state
 @pytest.mark.parametrize("dtype", [i32, i8], ids=["unchanged", "repaired"])
 @pytest.mark.parametrize("run", NNX_RUNS)
 def test_stabilize_step_trains_the_callers_model(run, dtype):
@@ -182,7 +180,6 @@ def test_stabilize_step_trains_the_callers_model(run, dtype):
     assert (optimizer.step[...], end[2], end[2].dtype) == (2, 2, dtype)
 
 
-@narrow_state
 @pytest.mark.parametrize("run", NNX_RUNS)
 @pytest.mark.parametrize("hold", [lambda m: m, lambda m: m.half], ids=["module", "variable"])
 def test_stabilize_step_repairs_a_variable_in_place(run, hold):
@@ -192,7 +189,7 @@ def test_stabilize_step_repairs_a_variable_in_place(run, hold):
         return carry[0], None, carry[2] + 1
 
     model = Mixed()
-    NNX_RUNS[run](ss.stabilize_step(step), (hold(model), None, i32(0)))
+    NNX_RUNS[run](ss.stabilize_step(step, on_drift="cast"), (hold(model), None, i32(0)))
     assert model.half.dtype == bf16
     assert_close(model.half[...], 3)
 
@@ -215,7 +212,7 @@ def test_explain_with_a_hijax_variable():
     assert report.records[0].cause.sites
 
 
-@pytest.mark.parametrize("name", ["8bit-stochastic", "8bit-compensated", "int8-stochastic"])
+@pytest.mark.parametrize("name", ["8bit-stochastic", "8bit-compensated"])
 def test_nnx_resumes_from_the_pure_dict_that_orbax_restores(name, tmp_path):
     def start():
         model = nnx.Linear(32, 32, param_dtype=bf16, rngs=nnx.Rngs(0))
@@ -226,18 +223,6 @@ def test_nnx_resumes_from_the_pure_dict_that_orbax_restores(name, tmp_path):
     trained.update(model, nnx.grad(lambda m: m(jnp.ones(32)).sum())(model))
     ocp.PyTreeCheckpointer().save(tmp_path / "run", nnx.to_pure_dict(nnx.state(trained)))
     saved = ocp.PyTreeCheckpointer().restore(tmp_path / "run")
-    if name.startswith("int8"):
-        nnx.update(resumed, nnx.restore_int_paths(saved))
-    else:
-        nnx.replace_by_pure_dict(state := nnx.state(resumed), saved)
-        nnx.update(resumed, state)
+    nnx.replace_by_pure_dict(state := nnx.state(resumed), saved)
+    nnx.update(resumed, state)
     assert_same_bits(*(jax.tree.leaves(nnx.state(optimizer)) for optimizer in (resumed, trained)))
-
-
-def test_abstract_int8_state_on_a_mesh_is_told_about_8bit():
-    def start():
-        tx = ss.stabilize(optax.adam(0.125), **PROTECTED["int8-stochastic"])
-        return nnx.Optimizer(Sharded(), tx, wrt=nnx.Param)
-
-    with using(mesh_of()), pytest.raises(ss.PrecisionWarning, match='state_dtype="8bit"'):
-        nnx.eval_shape(start)

@@ -1,27 +1,32 @@
+import functools
+
 import flax.serialization
 import orbax.checkpoint as ocp
 import pytest
-from released import runs_1, runs_2
-from released.resuming_1 import TEMPLATE, check_resumes
-from released.test_format_2 import template, unpickled
+from released.cases import CASES, FOLDERS, IDS, assert_opens_whole
 from support import assert_same_bits
 
 
-def with_flax(folder, like):
-    return flax.serialization.from_bytes(like, (folder / "runs.msgpack").read_bytes())
+@functools.cache
+def with_flax(format):
+    return flax.serialization.msgpack_restore((FOLDERS[format] / "runs.msgpack").read_bytes())
 
 
-def with_orbax(folder, like):
+@functools.cache
+def with_orbax(format):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(folder / "orbax", like)
+        return checkpointer.restore(FOLDERS[format] / "orbax")
 
 
-@pytest.mark.parametrize("restore", [with_flax, with_orbax])
-def test_format_1(restore):
-    check_resumes(restore(runs_1.FOLDER, TEMPLATE))
+@pytest.mark.parametrize("case", CASES, ids=IDS)
+def test_what_a_checkpointer_returns_without_a_template_opens_whole(case):
+    assert_opens_whole(case, with_flax(case.format)[case.name]["1"])
+    assert_opens_whole(case, with_orbax(case.format)[case.name][1])
 
 
-@pytest.mark.parametrize("restore", [with_flax, with_orbax])
-def test_format_2_holds_what_its_pickles_do(restore):
-    restored = restore(runs_2.FOLDER, {run: template(run) for run in runs_2.STORES})
-    assert_same_bits(restored, {run: unpickled(run) for run in runs_2.STORES})
+@pytest.mark.parametrize("name", ["3-8bit-compensated", "2-adamw-bf16_compensated"])
+def test_an_unchanged_layout_is_restored_into_a_fresh_state(name):
+    case = CASES[IDS.index(name)]
+    params, want = case.unpickled()
+    saved = with_flax(case.format)[case.name]["1"]
+    assert_same_bits(flax.serialization.from_state_dict(case.tx.init(params), saved), want)

@@ -18,7 +18,7 @@ def loss(model: Model, x: jax.Array) -> jax.Array:
 
 
 bare = optax.adamw(1e-3)
-tx = ss.stabilize(bare, state_dtype=jnp.int8, weights="compensated", keep_wide=["nu"], key=0)
+tx = ss.stabilize(bare, state_dtype="8bit", weights="compensated", store={"nu": jnp.float32}, key=0)
 assert_type(tx, optax.GradientTransformationExtraArgs)
 
 model, x = Model(jnp.ones(4, jnp.bfloat16)), jnp.ones(4)
@@ -28,7 +28,11 @@ assert_type(ss.value_and_grad(loss)(model, x), tuple[jax.Array, Model])
 updates, state = tx.update(grads, state, model)
 nu = optax.tree_utils.tree_get(ss.plain_state(state), "nu")
 assert_type(ss.master_weights(model, state), Model)
-assert_type(ss.cast_like(model, model, key=jax.random.key(0)), Model)
+key = jax.random.key(0)
+assert_type(ss.master_weights(model, state, jnp.bfloat16, key=key), Model)
+assert_type(ss.cast_like(model, model, key=key), Model)
+assert_type(ss.incremental_update(model, model, 0.01, key=key), Model)
+value, grads = ss.value_and_grad_from_state(loss)(model, x, state=state)
 if isinstance(state, ss.PrecisionState | ss.StochasticState):
     assert_type(state.noise, jax.Array)
 
@@ -38,6 +42,8 @@ def decay(model: Model, rate: float) -> Model:
 
 
 assert_type(ss.stabilize_step(decay)(model, 0.5), Model)
+assert_type(ss.fuse_backward(decay)(model, 0.5), Model)
+assert_type(ss.memory(decay, model, 0.5, on="H100").peak, int)
 assert_type(ss.settle(decay, model, 0.5), Model)
 assert_type(ss.watch(decay, on_drift="raise")(model, rate=0.5), Model)
 assert_type(ss.fori_loop(0, 2, lambda _, m: decay(m, 0.5), model, on_drift="widen"), Model)

@@ -113,8 +113,10 @@ def test_optax_with_narrow_state(case):
 
 @pytest.mark.parametrize("case", sample(), ids=name_of)
 def test_optax(case):
+    # This one asserts that half-precision weights get half-precision state, as in bare optax.
+    options = {"weights": "nearest"} if family(case) == "AliasTest.test_explicit_dtype" else {}
     try:
-        run([case])
+        run([case], **options)
     except ss.DriftError:
         if family(case) not in REFUSALS:
             raise

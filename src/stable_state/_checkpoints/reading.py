@@ -1,0 +1,143 @@
+"""`plain_state` and `master_weights`, which read the values in a stored state."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from .._casting.enforce import promote
+from .._casting.placement import on_device
+from .._formats.rounding import (
+    Key,
+    check_key,
+    noise_from,
+    round_stochastically,
+    start_noise,
+    streams,
+)
+from .._formats.states import Wrapper, is_wrapper, residuals_of
+from .._formats.storage import Stored, decode_to_bfloat16, format_of, is_stored_leaf, unwrap
+from .._formats.weights import with_residuals
+from .._pytrees.paths import Names, by_names, names_of
+from .._pytrees.rules import holds
+from .._pytrees.types import FLOAT32, Kind, dtype_of, is_half, is_python_scalar, kind_of
+from .._tracing.trace import trace
+
+Tree = TypeVar("Tree")
+
+
+def plain_state(state: PyTree) -> PyTree:
+    """Returns the inner optimizer's own state, with narrow leaves decoded to float32.
+
+    Use it to log or inspect state, or with helpers such as `optax.tree_utils.tree_get`.
+
+    Args:
+        state: The state of any optimizer. Its leaves may be `ShapeDtypeStruct`s.
+
+    Returns:
+        The tree that the bare optimizer would have. State that `stabilize` did not wrap is
+        returned unchanged.
+
+    Raises:
+        DriftError: If one-byte codes in `state` were changed, or parted from their exponents.
+            Under `jit` some of these mistakes give NaN instead.
+
+    Examples:
+        >>> tx = ss.stabilize(optax.scale_by_rss(0.5), state_dtype="8bit")
+        >>> ss.plain_state(tx.init(jnp.ones(2)))
+        ScaleByRssState(sum_of_squares=Array([0.5, 0.5], dtype=float32))
+    """
+    if not wrappers_in(state):
+        return state
+    if is_abstract(state):
+        return trace(plain_state, state).result
+
+    def decode(leaf: Stored) -> PyTree:
+        if is_wrapper(leaf):
+            return jax.tree.map(decode, unwrap(on_device(leaf))[0], is_leaf=is_stored_leaf)
+        return leaf if format_of(leaf) == "wide" else jnp.asarray(decode_to_bfloat16(leaf), FLOAT32)
+
+    return jax.tree.map(lambda x: decode(x) if is_wrapper(x) else x, state, is_leaf=is_wrapper)
+
+
+def master_weights(
+    params: Tree, state: PyTree, dtype: DTypeLike | None = None, *, key: Key | None = None
+) -> Tree:
+    """Returns the weights with their residuals added, if `state` has any.
+
+    Args:
+        params: The parameters that `state` trains.
+        state: The optimizer's state. It has residuals only if the weights are compensated.
+        dtype: The dtype in which to return all the real float leaves, as for an export. Half
+            precision is reached by stochastic rounding, which keeps the residuals' progress on
+            average. By default half-precision leaves become float32, and the others are unchanged.
+        key: The random key or integer seed for that rounding. By default the seed is computed from
+            the weights.
+
+    Returns:
+        A tree like `params`.
+
+    Raises:
+        ValueError: If `state` has a residual that matches no leaf of `params`, or `dtype` is not a
+            float dtype.
+
+    Examples:
+        >>> tx = ss.stabilize(optax.sgd(2**-10), weights="compensated")
+        >>> w = jnp.ones(1, jnp.bfloat16)
+        >>> updates, state = tx.update(-jnp.ones(1), tx.init(w), w)
+        >>> w = optax.apply_updates(w, updates)
+        >>> w.item(), ss.master_weights(w, state).item()
+        (1.0, 1.0009765625)
+    """
+    weights = by_names(params)
+    residuals = {}
+    for wrapper in wrappers_in(state).values():
+        for keys, residual in jax.tree.leaves_with_path(on_device(residuals_of(wrapper))):
+            weight: Any = weights.get(names_of(keys))
+            if not is_half(dtype_of(weight)) or jnp.shape(weight) != residual.shape:
+                raise ValueError(
+                    f"state has a residual for params{keystr(keys)}, but params has no "
+                    f"half-precision leaf of shape {residual.shape} there. Pass the parameters "
+                    "that this state trains."
+                )
+            residuals[names_of(keys)] = residual
+    masters = with_residuals(params, residuals)
+    return promote(masters, FLOAT32) if dtype is None else _exported(masters, dtype, key)
+
+
+def _exported(masters: PyTree, dtype: DTypeLike, key: Key | None) -> PyTree:
+    target = jnp.dtype(dtype)
+    if kind_of(target) != Kind.FLOAT:
+        raise ValueError(f"dtype must be a float dtype, such as jnp.bfloat16, not {target}")
+    if key is not None:
+        check_key(key)
+    leaves, treedef = jax.tree.flatten(masters)
+    floats = {
+        position: jnp.asarray(leaf)
+        for position, leaf in enumerate(leaves)
+        if kind_of(dtype_of(leaf)) == Kind.FLOAT and not is_python_scalar(leaf)
+    }
+    noise = noise_from(floats) if key is None else start_noise(key)
+    for (position, x), stream in zip(floats.items(), streams(noise, list(floats)), strict=True):
+        rounds = is_half(target) and not holds(target, x.dtype)
+        leaves[position] = round_stochastically(x, stream, target) if rounds else x.astype(target)
+    return treedef.unflatten(leaves)
+
+
+def wrappers_in(state: PyTree, prefix: KeyPath = ()) -> dict[tuple[Names, int], Wrapper]:
+    """Returns each wrapper by its path in the plain state, and by how many are around it there."""
+    found = {}
+    for keys, node in jax.tree.leaves_with_path(state, is_leaf=is_wrapper):
+        if is_wrapper(node):
+            names = names_of(prefix + keys)
+            found[names, 0] = node
+            for (inner, depth), wrapper in wrappers_in(node.inner, prefix + keys).items():
+                found[inner, depth + (inner == names)] = wrapper
+    return found
+
+
+def is_abstract(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,89 @@
+"""The classes that wrap an optimizer's state.
+
+Saved checkpoints depend on the names and the order of their fields.
+"""
+
+from typing import NamedTuple
+
+import optax
+from jaxtyping import PyTree
+
+from .rounding import Noise
+
+
+class StochasticState(NamedTuple):
+    """The state under stochastically rounded bfloat16 storage, with unprotected weights.
+
+    Any other attribute is read from `inner`.
+
+    Attributes:
+        inner: The inner optimizer's state, as it is stored.
+        noise: Two words of seed and the step count, from which the rounding noise is computed.
+    """
+
+    inner: optax.OptState
+    noise: Noise
+
+
+class PrecisionState(NamedTuple):
+    """The state with protected weights.
+
+    Any other attribute is read from `inner`.
+
+    Attributes:
+        inner: The inner optimizer's state, as it is stored.
+        noise: Two words of seed and the step count, from which the rounding noise is computed.
+        residuals: With compensated weights, the parameters' tree with an integer array for
+            each protected weight. Otherwise `None`.
+    """
+
+    inner: optax.OptState
+    noise: Noise
+    residuals: PyTree = None
+
+
+class EightBitState(NamedTuple):
+    """The state under `"8bit"` storage.
+
+    Any other attribute is read from `inner`.
+
+    Attributes:
+        inner: The inner optimizer's own tree, with an int8 or uint8 array of codes in place of
+            each narrow leaf. Read the values with `plain_state`.
+        noise: Two words of seed and the step count, from which the rounding noise is computed.
+        residuals: With compensated weights, the parameters' tree with an integer array for
+            each protected weight. Otherwise `None`.
+        exponents: A small vector that gives the scale of each array of codes, in the order of the
+            leaves, and ends in a checksum. If the optimizer has one-byte arrays of its own, it is
+            a tuple instead, with `None` for each of those.
+    """
+
+    inner: optax.OptState
+    noise: Noise
+    residuals: PyTree
+    exponents: PyTree
+
+
+Wrapper = StochasticState | PrecisionState | EightBitState
+
+
+def _inner_field(self: Wrapper, name: str) -> object:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(self.inner, name)
+
+
+# `MultiSteps.has_updated`, `schedule_free_eval_params` and jinns read the state's fields by name.
+for _wrapper in StochasticState, PrecisionState, EightBitState:
+    _wrapper.__module__ = "stable_state"  # Pickles refer to the class by this name.
+    setattr(_wrapper, "__getattr__", _inner_field)  # noqa: B010
+    for _name in "count", "index":  # The methods of `tuple` would hide these two fields.
+        setattr(_wrapper, _name, property(lambda self, name=_name: _inner_field(self, name)))
+
+
+def is_wrapper(node: object) -> bool:
+    return isinstance(node, Wrapper)
+
+
+def residuals_of(state: PyTree) -> PyTree:
+    return state.residuals if isinstance(state, PrecisionState | EightBitState) else None

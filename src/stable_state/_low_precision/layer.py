@@ -1,0 +1,230 @@
+"""Decodes the state, promotes, calls the optimizer, rounds onto the weights, and encodes again."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from .._casting.enforce import floats_like, recast
+from .._casting.placement import in_memory_spaces, on_device
+from .._formats.eight_bit import decode
+from .._formats.exponents import Groups, Headers, next_headers
+from .._formats.fields import with_places
+from .._formats.rounding import Key, Noise, next_noise, streams
+from .._formats.small_arrays import map_small_arrays
+from .._formats.states import Wrapper, residuals_of
+from .._formats.storage import (
+    coded_leaves,
+    encode_like,
+    is_coded,
+    is_stored_leaf,
+    unwrap,
+    wrap,
+)
+from .._formats.weights import round_onto_weights, with_residuals
+from .._messages.formatting import spell_leaves
+from .._pytrees.diff import Choose
+from .._pytrees.paths import Names, by_names, counterparts, names_of
+from .._pytrees.types import (
+    DType,
+    Leaf,
+    Optimizer,
+    dtype_of,
+    is_half,
+    is_narrower,
+    offloaded,
+)
+from .._wrapping.extra_args import adapt_extra_args
+from .fresh_state import fresh_state
+from .hyperparameters import refuse_ruined_hyperparameters
+from .later_stages import refuse_later_stages
+from .plan import Plan, Planner
+from .promotion import showing_own_dtypes
+from .scheduling import one_parameter_at_a_time
+from .settings import Settings
+from .shards import shard_axes
+from .state_check import check_formats, check_wrapper
+
+Result = tuple[PyTree, optax.OptState]
+
+
+@dataclasses.dataclass(frozen=True)
+class LowPrecision:
+    """An optimizer that trains half-precision weights, and keeps narrow state, as float32 would.
+
+    Attributes:
+        inner: An optimizer that returns its state in the types that it is given.
+        bare: The user's optimizer, which `inner` calls.
+        probed: The same as `inner`, but it warns of nothing, so it can be traced unnoticed.
+        settings: What the user asked for.
+        key: The seed of the rounding noise.
+        dtypes_of_updates: Takes the updates, the gradients and the parameters, and chooses the
+            dtypes of the updates of unprotected weights.
+    """
+
+    inner: Optimizer
+    bare: Optimizer
+    probed: Optimizer
+    settings: Settings
+    key: Key | None
+    dtypes_of_updates: Callable[[PyTree, PyTree, PyTree], Choose]
+
+    def init(self, params: PyTree) -> optax.OptState:
+        plan = self._planner.for_init(params)
+        if plan.promotion is None:
+            return self.inner.init(params)
+        refuse_ruined_hyperparameters()
+        return fresh_state(self.inner, self._planner.parts, plan, self.key, params)
+
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree = None, /, *args: object, **extra: PyTree
+    ) -> Result:
+        plan = self._plan(grads, state, params)
+        if plan is None:
+            return self.inner.update(grads, state, params, *args, **extra)
+
+        memory_spaces = offloaded(state)
+        state = on_device(state)
+        stored, headers = (state, None) if plan.wrapper is None else unwrap(state)
+        residuals = None if plan.wrapper is None else residuals_of(state)
+        noise = None if plan.wrapper is None else state.noise
+        check_formats(plan, with_places(stored, is_stored_leaf))
+
+        readable = stored
+        weights = params
+        if residuals is not None:
+            readable, (weights, residuals) = one_parameter_at_a_time(
+                stored, (params, residuals), grads
+            )
+        elif plan.formats:
+            readable, _ = one_parameter_at_a_time(stored, None, grads)
+        masters = with_residuals(weights, _protected(residuals, plan))
+        updates, new = self._call(
+            plan, grads, _decoded(readable, plan), masters, params, args, extra
+        )
+
+        if plan.protected:
+            assert noise is not None
+            protected = _protected(weights, plan)
+            updates, residuals = round_onto_weights(updates, protected, residuals, noise)
+        updates = self._narrowed(updates, grads, params)
+
+        new = _encoded(new, stored, plan, None if self.settings.rounding == "nearest" else noise)
+        if noise is not None:
+            if headers is not None:
+                headers = _advanced(headers, new, noise, plan, _trained(grads, params))
+            new = wrap(type(state), new, next_noise(noise), residuals, headers)
+        return updates, in_memory_spaces(new, memory_spaces)
+
+    @property
+    def _planner(self) -> Planner:
+        return Planner(self.bare, self.probed, self.settings)
+
+    def _plan(self, grads: PyTree, state: PyTree, params: PyTree) -> Plan | None:
+        """Returns the plan, which the call must fit, or `None` if there is nothing to do."""
+        settings = self.settings
+        is_asked = settings.state_dtype or settings.store or settings.weights
+        evidence = jax.tree.leaves(state if params is None else params)
+        is_wide = not any(is_half(dtype_of(leaf)) for leaf in evidence)
+        if is_wide and not is_asked and not isinstance(state, Wrapper):
+            return None
+
+        trained = _trained(grads, params)
+        plan = self._planner.for_update(trained, dtypes_are_known=params is not None)
+        if plan.protected and params is None:
+            names = spell_leaves("params", grads, plan.protected)
+            raise ValueError(
+                f"the steps of the half-precision weights {names} would "
+                "round away unless stabilize rounds them onto the weights, so it needs them: call "
+                'update(grads, state, params). To accept the loss, pass weights="nearest"'
+            )
+        check_wrapper(plan, self._planner.parts, state, trained)
+        if plan.protected:
+            refuse_later_stages(params, plan.protected)
+        return None if plan.promotion is None else plan
+
+    def _call(
+        self,
+        plan: Plan,
+        grads: PyTree,
+        state: PyTree,
+        masters: PyTree,
+        params: PyTree,
+        args: tuple[object, ...],
+        extra: dict[str, PyTree],
+    ) -> Result:
+        promotion = plan.promotion
+        assert promotion is not None
+        wide_grads = promotion(grads)
+        wide_params = promotion(masters)
+        is_altered = wide_grads is not grads or wide_params is not params
+        restore = (lambda tree: floats_like(tree, params)) if is_altered else None
+        extra = adapt_extra_args(extra, grads, promotion, restore)
+        with showing_own_dtypes(self._planner.parts, plan.model):
+            return self.inner.update(wide_grads, state, wide_params, *args, **extra)
+
+    def _narrowed(self, updates: PyTree, grads: PyTree, params: PyTree) -> PyTree:
+        """Undoes the promotion of the updates that have not been rounded onto a weight."""
+        wanted = self.dtypes_of_updates(updates, grads, params)
+
+        def choose(position: int, own: DType) -> DType | None:
+            dtype = wanted(position, own)
+            return dtype if is_narrower(dtype, own) else None
+
+        return recast(updates, choose)
+
+
+def _trained(grads: PyTree, params: PyTree) -> PyTree:
+    """Returns the parameters that have gradients, or the gradients if there are no parameters."""
+    if params is None:
+        return grads
+    leaves, treedef = jax.tree.flatten(params)
+    pairs = zip(leaves, counterparts(params, grads), strict=True)
+    # An unfiltered Equinox model also has leaves that are no arrays, such as functions.
+    kept = [None if grad is None and getattr(x, "ndim", 0) else x for x, grad in pairs]
+    return treedef.unflatten(kept)
+
+
+def _protected(tree: PyTree, plan: Plan) -> dict[Names, Leaf]:
+    """Returns the leaves of `tree` that belong to protected weights."""
+    return {names: leaf for names, leaf in by_names(tree).items() if names in plan.protected}
+
+
+def _decoded(stored: PyTree, plan: Plan) -> PyTree:
+    """Returns the state in the dtype that the optimizer computes in."""
+    assert plan.promotion is not None
+    items, treedef = jax.tree.flatten_with_path(stored, is_stored_leaf)
+    leaves = [leaf for _, leaf in items]
+    narrow = [i for i, (keys, _) in enumerate(items) if names_of(keys) in plan.formats]
+    coded = [i for i in narrow if is_coded(leaves[i])]
+    values = map_small_arrays(decode, [(leaves[i],) for i in coded])
+    decoded = dict(zip(coded, values, strict=True))
+    for position in narrow:
+        value = decoded.get(position, leaves[position])
+        leaves[position] = jnp.asarray(value, plan.promotion.dtype)
+    return treedef.unflatten(leaves)
+
+
+def _encoded(new: PyTree, stored: PyTree, plan: Plan, noise: Noise | None) -> PyTree:
+    """Returns `new` in the formats of `stored`. Without noise, it rounds to the nearest value."""
+    items = with_places(stored, is_stored_leaf)
+    narrow = [i for i, (place, _) in enumerate(items) if names_of(place.keys) in plan.formats]
+    drawn = [None] * len(narrow) if noise is None else streams(noise, narrow)
+    treedef = jax.tree.structure(stored, is_stored_leaf)
+    leaves = treedef.flatten_up_to(new)
+    encoded = encode_like([leaves[i] for i in narrow], [items[i] for i in narrow], drawn)
+    for position, leaf in zip(narrow, encoded, strict=True):
+        leaves[position] = leaf
+    return treedef.unflatten(leaves)
+
+
+def _advanced(
+    headers: Headers, stored: PyTree, noise: Noise, plan: Plan, params: PyTree
+) -> Headers:
+    places, coded = coded_leaves(stored)
+    arrays = [leaf.codes for leaf in coded]
+    axes = shard_axes(plan, params, arrays, headers)
+    return next_headers(headers, arrays, Groups.of(places, arrays), noise[..., 2], axes)

@@ -1,0 +1,56 @@
+"""Giving the inner optimizer wider floats than the model has."""
+
+import contextlib
+from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from .._casting.enforce import promote
+from .._formats.fields import Place, with_places
+from .._formats.storage import is_in_nested_wrapper
+from .._pytrees.paths import Names, names_of
+from .._pytrees.types import DType, Leaf
+from .._wrapping.closures import Parts
+from .._wrapping.masks import showing_masks
+
+Model = dict[Names, jax.ShapeDtypeStruct]  # the float arrays among the parameters
+
+
+class Promotion(NamedTuple):
+    """Widens floats to at least `dtype`, except those that belong to the `frozen` weights."""
+
+    dtype: DType
+    model: Model
+    frozen: frozenset[Names] = frozenset()
+
+    def __call__(self, tree: PyTree) -> PyTree:
+        """Promotes the parameters, their gradients or a loss."""
+        items = jax.tree.leaves_with_path(tree) if self.frozen else []
+        kept = {i for i, (keys, _) in enumerate(items) if names_of(keys) in self.frozen}
+        return promote(tree, self.dtype, kept)
+
+    def of_state(self, state: PyTree) -> PyTree:
+        items = with_places(state)
+        kept = {i for i, (place, leaf) in enumerate(items) if self.leaves_alone(place, leaf)}
+        return promote(state, self.dtype, kept)
+
+    def leaves_alone(self, place: Place, leaf: Leaf) -> bool:
+        """Whether a leaf of the state is a frozen weight's, or a nested `stabilize`'s."""
+        if is_in_nested_wrapper(place):
+            return True
+        if not self.frozen:
+            return False
+        names = names_of(place.keys)
+        endings = (names[start:] for start in range(len(names) + 1))
+        weight = next((ending for ending in endings if ending in self.model), None)
+        if weight is None or weight not in self.frozen:
+            return False
+        return self.model[weight].shape == getattr(leaf, "shape", None)
+
+
+def showing_own_dtypes(parts: Parts, model: Model) -> contextlib.AbstractContextManager[None]:
+    """Hides the promotion from the optimizer's mask and label functions."""
+    # Lookahead's masks see one of its two copies of the weights, one level further down.
+    dtypes = {names[1:]: x.dtype for names, x in model.items() if names[:1] == ("fast",)}
+    return showing_masks(parts, dtypes | {names: x.dtype for names, x in model.items()})

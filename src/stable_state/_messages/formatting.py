@@ -1,0 +1,274 @@
+"""The wording of reports: what drifted, why that is refused, and what the user can do."""
+
+import html
+import os
+import textwrap
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.tree_util import KeyPath, keystr
+from jaxtyping import PyTree
+
+from .._pytrees.diff import Drift
+from .._pytrees.paths import Names, names_of
+from .._pytrees.rules import Refusal, holds, refusal_of
+from .._pytrees.types import Kind, LeafType
+from .causes import Cause, Operand
+from .sites import Line, Site, short_name
+
+MOST_LISTED = 20
+_MOST_SITES = 3
+
+_SETTLE = "stable_state.settle(...)"
+_LOST = {
+    Kind.COMPLEX: "the imaginary part",
+    Kind.FLOAT: "the fraction",
+    Kind.INT: "all but true or false",
+}
+_KINDS = {Kind.COMPLEX: "complex", Kind.FLOAT: "a float", Kind.INT: "an integer"}
+_WIDEN = f'{_SETTLE} or a stable_state loop (on_drift="widen", the default)'
+_SETTLE_STATE = "state = stable_state.settle(lambda s: tx.update(grads, s, params)[1], state)"
+WATCH = (
+    "this expects step(carry, *args) -> carry. For a function of any other shape, "
+    "use stable_state.watch"
+)
+REGISTER = (
+    "Register its class as a pytree (jax.tree_util.register_dataclass, a NamedTuple or an "
+    "equinox.Module)"
+)
+_OPTIMIZER_ROOTS = ("state", "updates", "params", "grads")
+
+
+class Record(NamedTuple):
+    """One leaf that drifted.
+
+    Attributes:
+        drift: What changed.
+        cause: The source lines and the operand that changed it, or `None` if they were not looked
+            for.
+        step: The step on which it changed, counted from 1.
+    """
+
+    drift: Drift
+    cause: Cause | None = None
+    step: int = 1
+
+    @property
+    def remedy(self) -> str:
+        return remedy(self.drift)
+
+
+def group(records: Sequence[Record]) -> list[list[Record]]:
+    """Groups the records that have the same cause and the same remedy."""
+    groups: dict[object, list[Record]] = {}
+    for record in records:
+        sites, operand, replaced = record.cause or Cause()
+        pull = operand and (operand.source, operand.root)
+        dtypes = [getattr(t, "dtype", None) for t in (record.drift.before, record.drift.after)]
+        key = (sites, pull, replaced, *dtypes, record.drift.changes, record.remedy, record.step)
+        groups.setdefault(key, []).append(record)
+    return list(groups.values())
+
+
+def listing(headline: str, records: Sequence[Record], total: int, advice: str = "") -> str:
+    """Lists `records` under the headline, and counts the rest of the `total`."""
+    blocks = [block(members, len(members), advice) for members in group(records)]
+    if total > len(records):
+        blocks.append(f"  ... and {total - len(records):,} more")
+    return "\n\n".join([headline, *blocks])
+
+
+def block(members: Sequence[Record], most: int, advice: str = "") -> str:
+    """Lists up to `most` leaves that share a cause, then that cause, then `advice` or a remedy."""
+    lines = [f"  {leaf_line(record)}" for record in members[:most]]
+    if len(members) > most:
+        lines.append(f"  ... and {len(members) - most:,} more with the same cause")
+    remedy = textwrap.wrap(advice, 94) if advice else members[0].remedy.splitlines()
+    notes = [*cause_lines(members[0]), *remedy]
+    lines += [f"      {line}" for line in notes]
+    return "\n".join(lines)
+
+
+def leaf_line(record: Record) -> str:
+    drift = record.drift
+    parts = [
+        shorten(drift.path or "<root>", 2000),
+        f"{drift.before} -> {drift.after}",
+        "(weak type)" if drift.changes == ("weak_type",) else "",
+        "(on another mesh)"
+        if drift.changes == ("sharding",) and drift.before == drift.after
+        else "",
+        refusal_reason(drift),
+        f"(on step {record.step})" if record.step > 1 else "",
+    ]
+    return "   ".join(part for part in parts if part)
+
+
+def cause_lines(record: Record) -> list[str]:
+    drift = record.drift
+    cause = record.cause
+    if cause is None or isinstance(drift.before, str) or isinstance(drift.after, str):
+        return []
+    verb = "made" if cause.replaced else _verb(drift.before, drift.after)
+    lines = []
+    for site in cause.sites[:_MOST_SITES]:
+        lines += site_lines(verb, site)
+    if len(cause.sites) > _MOST_SITES:
+        lines.append(f"and on {len(cause.sites) - _MOST_SITES} more lines")
+    if not cause.sites:
+        lines.append("source line not found")
+    if cause.operand:
+        lead = "replaced by a value whose type comes from" if cause.replaced else "by"
+        lines.append(f"{lead} {_operand(cause.operand)}")
+    return lines
+
+
+def site_lines(verb: str, site: Site) -> list[str]:
+    called = [f"called from {_place(site.user_line)}"] if site.user_line else []
+    return [f"{verb} at {_place(site.line)}", *called]
+
+
+def count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def join_truncated(names: Sequence[str], most: int) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(shorten(name, 200) for name in names[:most]) + rest
+
+
+def spell_paths(root: str, paths: Iterable[KeyPath]) -> str:
+    return join_truncated([root + keystr(keys) for keys in paths], 5)
+
+
+def spell_leaves(root: str, tree: PyTree, names: Collection[Names]) -> str:
+    """Spells the paths of those leaves of `tree` that have these names."""
+    paths = [keys for keys, _ in jax.tree.leaves_with_path(tree) if names_of(keys) in names]
+    return spell_paths(root, paths)
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def _verb(before: LeafType, after: LeafType) -> str:
+    wider = (after.kind, after.dtype.itemsize) > (before.kind, before.dtype.itemsize)
+    return "promoted" if wider else "changed"
+
+
+def _place(line: Line) -> str:
+    file = short_name(line.file).removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{line.number}   {shorten(line.text, 160)}".rstrip()
+
+
+def _operand(operand: Operand) -> str:
+    return {
+        "carry": f"the leaf {operand.path} ({operand.type})",
+        "argument": f"the argument {operand.path} ({operand.type})",
+        "gradient": f"a gradient ({operand.type})",
+        "constant": f"a constant ({operand.type})",
+        "computed": f"a value converted in the step ({operand.type})",
+        "cast": "an explicit cast",
+        "operation": "the operation's own result type",
+    }[operand.source]
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Builds a table. Every string is escaped, so a dict key or a source line stays text."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        style = "text-align:left;vertical-align:top;white-space:pre-wrap"
+        return "".join(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells)
+
+    body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in rows)
+    return (
+        f"<table><caption>{html.escape(caption)}</caption>"
+        f"<thead><tr>{row('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+    )
+
+
+def refusal_reason(drift: Drift) -> str:
+    """Says why a drift is refused. It is empty if the drift can be repaired."""
+    match refusal_of(drift), drift.after:
+        case Refusal.STRUCTURE, _:
+            return "the structure changed"
+        case Refusal.STATIC, _:
+            return "a non-array leaf changed"
+        case Refusal.OPAQUE, _:
+            return "keys and float0 cannot be cast"
+        case Refusal.HIGHER_KIND, LeafType(kind=kind):
+            return f"casting back would drop {_LOST[kind]}"
+        case Refusal.SHAPE, _:
+            return "no reshape or broadcast restores the shape"
+        case Refusal.VARYING, _:
+            return "it now differs between devices"
+        case Refusal.REDUCTION, _:
+            return "a cast cannot tell which values are still to be summed"
+        case Refusal.LAYOUT, _:
+            return "its explicit layout changed"
+    return ""
+
+
+def remedy(drift: Drift) -> str:
+    if "placement" in drift.changes:
+        return (
+            "start it where it ends up (stable_state.stabilize does, for counters), or pin it\n"
+            "with jit's out_shardings or jax.lax.with_sharding_constraint"
+        )
+    match refusal_of(drift), drift.after:
+        case None, _:
+            return _repair(drift)
+        case ((Refusal.STRUCTURE | Refusal.HIGHER_KIND), _) if _optimizer_outgrew(drift):
+            return f"if the optimizer means to, widen its state once, after init:\n{_SETTLE_STATE}"
+        case Refusal.STRUCTURE, _ if drift.before in ("None", "absent"):
+            return f"start it as zeros of that type, or call {_SETTLE}"
+        case Refusal.STRUCTURE, _:
+            return "return the same containers, keys, lengths and static fields that came in"
+        case Refusal.STATIC, _:
+            return f"return it unchanged, or make it an array. If it holds data:\n{REGISTER}"
+        case Refusal.OPAQUE, _:
+            return "keep one dtype throughout (for keys, see jax.random.key_data and wrap_key_data)"
+        case Refusal.HIGHER_KIND, LeafType(kind=kind) if drift.root in _OPTIMIZER_ROOTS:
+            return f"make it {_KINDS[kind]} from the start, or keep its gradient of its own kind"
+        case Refusal.HIGHER_KIND, LeafType(kind=kind):
+            return f"start it as {_KINDS[kind]}, with {_WIDEN}"
+        case Refusal.VARYING, _:
+            return f"reduce it (jax.lax.pmean), or start it varying with {_SETTLE}"
+        case Refusal.REDUCTION, _:
+            return "return it as it came in, with jax.lax.psum, jax.lax.pcast or jax.reshard"
+        case Refusal.LAYOUT, _:
+            return "return it in the layout that it came in with"
+    return f"start it at its final shape, as {_SETTLE} can, or write into a buffer"
+
+
+def _optimizer_outgrew(drift: Drift) -> bool:
+    """Whether an optimizer added a leaf to its state, or raised a leaf's kind by itself.
+
+    A leaf that became complex does not count, as a complex gradient is the likely cause.
+    """
+    if drift.root != "state":
+        return False
+    if isinstance(drift.after, LeafType) and isinstance(drift.before, LeafType):
+        return drift.after.kind != Kind.COMPLEX
+    return drift.before in ("None", "absent")
+
+
+def _repair(drift: Drift) -> str:
+    before = drift.before
+    after = drift.after
+    if not (isinstance(before, LeafType) and isinstance(after, LeafType)):
+        return ""
+    if drift.root in _OPTIMIZER_ROOTS:
+        return "use stable_state.stabilize(tx), with its default options"
+    if before.weak_type:
+        return (
+            f"start it as an array with an explicit dtype, or call {_SETTLE};\n"
+            "for optimizer state, use stable_state.stabilize(tx)"
+        )
+    if not holds(before.dtype, after.dtype):
+        return (
+            f"start it wide with {_WIDEN}, or cast it back;\n"
+            "for optimizer state, use stable_state.stabilize(tx)"
+        )
+    return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"

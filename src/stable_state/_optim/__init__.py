@@ -1,1 +1,0 @@
-"""`stabilize`. Start reading at `update.update_state`."""

@@ -1,0 +1,1 @@
+"""The types and paths of leaves, the differences between trees, and the cast rules."""

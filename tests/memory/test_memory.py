@@ -1,0 +1,78 @@
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from support import bf16, mesh_of
+
+import stable_state as ss
+
+SIZE = 1 << 20
+PARAMS = {"<w>": jax.ShapeDtypeStruct((1024, 1024), bf16)}
+TX = ss.stabilize(optax.MultiSteps(optax.adam(0.1), 2), state_dtype="8bit", weights="compensated")
+
+
+def step(params, state, grads, unused=None):
+    updates, state = TX.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def test_the_figures_are_the_compilers_and_the_state_is_listed_by_field():
+    jitted = jax.jit(step, donate_argnums=(0, 1), static_argnums=3)
+    args = PARAMS, jax.eval_shape(TX.init, PARAMS), PARAMS, "static"
+    memory = ss.memory(jitted, *args)
+    plan = jitted.lower(*args).compile().memory_analysis()
+    assert (memory.arguments, memory.temporary) == (
+        plan.argument_size_in_bytes,
+        plan.temp_size_in_bytes,
+    )
+    assert 0 <= memory.peak - memory.arguments - memory.temporary < 1000
+    assert sum(memory.parts.values()) == memory.arguments
+    large = {name: size / SIZE for name, size in memory.parts.items() if size >= SIZE}
+    assert large == {"params": 2, "grads": 2, "state.acc_grads": 4} | dict.fromkeys(
+        ["state.mu", "state.nu", "state.residuals"], 1
+    )
+    assert (memory.not_donated, memory.fits) == ((), None)
+    assert "state.acc_grads 4.19 MB" in " ".join(str(memory).split())
+
+
+def test_a_large_argument_that_is_not_donated_is_pointed_out():
+    def average(old, new, small):
+        return old + new, small + 1
+
+    args = PARAMS["<w>"], PARAMS["<w>"], jnp.ones(3)
+    memory = ss.memory(average, *args)
+    assert memory.not_donated == ("old",)
+    assert "old is not donated" in str(memory)
+    assert memory.peak > 6 * SIZE
+    assert ss.memory(jax.jit(average, donate_argnums=0), *args).not_donated == ()
+    assert ss.memory(eqx.filter_jit(average, donate="all"), *args).not_donated == ()
+
+
+def test_it_counts_what_one_device_holds():
+    rows = NamedSharding(mesh_of(), PartitionSpec("d"))
+    w = PARAMS["<w>"]
+    assert ss.memory(lambda w: -w, w.update(sharding=rows)).parts == {"w": SIZE // 2}
+    placing = jax.jit(
+        lambda w: -w, in_shardings=rows, out_shardings=NamedSharding(rows.mesh, PartitionSpec())
+    )
+    memory = ss.memory(placing, w)
+    assert (memory.arguments, memory.peak - memory.temporary) == (SIZE // 2, 5 * SIZE // 2)
+
+
+def test_it_says_whether_the_step_fits_and_escapes_names():
+    memory = ss.memory(lambda w: -w, jnp.ones(250))
+    small = dataclasses.replace(memory, capacity=1500, parts={"<w>": 1000})
+    assert "does not fit in 1.50 kB" in str(small)
+    assert "It fits" in str(dataclasses.replace(memory, capacity=2500))
+    assert "&lt;w&gt;" in small._repr_html_()
+
+
+def test_bad_input():
+    with pytest.raises(ImportError, match=r"pip install \".\[h100\]\""):
+        ss.memory(jnp.negative, jnp.ones(2), on="H100")
+    with pytest.raises(ValueError, match="on must be 'H100' or None"):
+        ss.memory(jnp.negative, jnp.ones(2), on="TPU")
