@@ -15,71 +15,58 @@ import collections
 import dataclasses
 import math
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import stable_state as ss
 
 jax.config.update("jax_platforms", "cpu")
 
-f32, bf16 = jnp.float32, jnp.bfloat16
-CAPACITY = 80e9  # bytes on one GPU
+f32 = jnp.float32
+bf16 = jnp.bfloat16
 HEAD_SIZE = 128
 
-# The properties of an H100 SXM, in the text format of XLA's `GpuTargetConfigProto`.
-_DEVICE = {
-    "cuda_compute_capability": "{ major: 9 }",
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "device_memory_size": 84_942_979_072,
-    "memory_bandwidth": 3_352_320_000_000,
-    "l2_cache_size": 50 << 20,
-    "shared_memory_per_core": 228 << 10,
-    "shared_memory_per_block": 48 << 10,
-    "shared_memory_per_block_optin": 227 << 10,
-    "registers_per_core_limit": 1 << 16,
-    "registers_per_block_limit": 1 << 16,
-    "threads_per_warp": 32,
-    "threads_per_block_limit": 1024,
-    "threads_per_core_limit": 2048,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-}
-_TARGET = (
-    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
-    "dnn_version_info { major: 9 minor: 10 } gpu_device_info { "
-    + " ".join(f"{name}: {value}" for name, value in _DEVICE.items())
-    + " }"
-)
+CLIPPED_ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
+ACCUMULATING = optax.MultiSteps(CLIPPED_ADAMW, 4)
+EIGHT_BIT = {"state_dtype": "8bit"}
+BF16_ACCUMULATOR = EIGHT_BIT | {"store": {"acc_grads": bf16}}
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    weights: type
+def stacked_matrices(params):
+    numbers = optax.contrib.MuonDimensionNumbers(1, 2)
+    return jax.tree.map(lambda x: numbers if x.ndim == 3 else None, params)
+
+
+class Setting(typing.NamedTuple):
+    """The options are those of `stabilize`."""
+
     options: dict
-    accumulates: bool = False
-
-    def optimizer(self, *, clipped=True):
-        tx = optax.adamw(1e-5)
-        tx = optax.chain(optax.clip_by_global_norm(1.0), tx) if clipped else tx
-        return ss.stabilize(optax.MultiSteps(tx, 4) if self.accumulates else tx, **self.options)
+    optimizer: optax.GradientTransformation = CLIPPED_ADAMW
+    is_fused: bool = False
+    weights: type = bf16
 
 
-_EIGHT_BIT = {"state_dtype": "8bit", "weights": "stochastic"}
 SETTINGS = {
-    "float32": Setting(f32, {}),
-    "bf16": Setting(bf16, {"state_dtype": bf16, "weights": "stochastic"}),
-    "8bit": Setting(bf16, _EIGHT_BIT),
-    "8bit-compensated": Setting(bf16, _EIGHT_BIT | {"weights": "compensated"}),
-    "8bit-accumulating": Setting(bf16, _EIGHT_BIT | {"store": {"acc_grads": bf16}}, True),
-    "int8": Setting(bf16, _EIGHT_BIT | {"state_dtype": jnp.int8}),
+    "float32": Setting({}, weights=f32),
+    "default": Setting({}),
+    "bf16": Setting({"state_dtype": bf16}),
+    "8bit": Setting(EIGHT_BIT),
+    "8bit-compensated": Setting(EIGHT_BIT | {"weights": "compensated"}),
+    "8bit-accumulating": Setting(BF16_ACCUMULATOR, ACCUMULATING),
+    "fused": Setting(EIGHT_BIT, is_fused=True),
+    "fused-skipping": Setting(EIGHT_BIT, optax.apply_if_finite(CLIPPED_ADAMW, 3), is_fused=True),
+    "fused-accumulating": Setting(BF16_ACCUMULATOR, ACCUMULATING, is_fused=True),
+    "fused-sgd": Setting({}, optax.sgd(1e-3), is_fused=True),
+    "fused-adafactor": Setting({}, optax.adafactor(1e-3), is_fused=True),
+    "fused-muon": Setting(
+        EIGHT_BIT,
+        optax.contrib.muon(1e-3, muon_weight_dimension_numbers=stacked_matrices),
+        is_fused=True,
+    ),
 }
 
 
@@ -94,7 +81,8 @@ class Model:
     tokens: int = 1024
 
     def parameters(self, dtype):
-        square, up = (self.width, self.width), (self.width, self.hidden)
+        square = (self.width, self.width)
+        up = (self.width, self.hidden)
         block = dict.fromkeys(["query", "key", "value", "out"], square)
         block |= {"gate": up, "up": up, "down": up[::-1]}
         block |= dict.fromkeys(["attention_norm", "mlp_norm"], (self.width,))
@@ -138,13 +126,6 @@ def loss(params, tokens, by_example):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def h100s(count):
-    jax.devices()  # JAX loads its CUDA plugin on first use.
-    hosts = f"1x{math.ceil(count / 8)}x{min(count, 8)}"
-    described = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology=hosts)
-    return Mesh(np.array(described.devices), ("fsdp",))
-
-
 def sharded(tree, mesh, width):
     """Splits each matrix along its rows. The state needs no other rule than the weights."""
 
@@ -156,30 +137,27 @@ def sharded(tree, mesh, width):
     return jax.tree.map(place, tree)
 
 
-def compile_update(tx, gradient, params, state, batch):
+def plan(tx, gradient, params, state, batch, is_fused=False):
     def step(params, state, batch):
         updates, state = tx.update(gradient(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
     shardings = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+    step = ss.fuse_backward(step) if is_fused else step
     step = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
-    return step.lower(params, state, batch).compile()
+    return ss.memory(step, params, state, batch, on="H100")
 
 
 def training_step(setting, model, gpus):
-    """Compiles the forward pass, the backward pass, clipping and AdamW as one program."""
-    tx, mesh, params = setting.optimizer(), h100s(gpus), model.parameters(setting.weights)
+    """Plans the forward pass, the backward pass and the update as one program."""
+    tx = ss.stabilize(setting.optimizer, **setting.options)
+    mesh = AbstractMesh((gpus,), ("fsdp",), axis_types=(AxisType.Auto,))
+    params = model.parameters(setting.weights)
     by_example = NamedSharding(mesh, PartitionSpec("fsdp"))
     tokens = jax.ShapeDtypeStruct((gpus, model.tokens + 1), jnp.int32, sharding=by_example)
     params, state = sharded((params, jax.eval_shape(tx.init, params)), mesh, model.width)
-    return compile_update(tx, jax.grad(lambda *a: loss(*a, by_example)), params, state, tokens)
-
-
-def peak_bytes(compiled):
-    """Returns the most memory that the program holds at once on each GPU."""
-    plan = compiled.memory_analysis()
-    new_outputs = plan.output_size_in_bytes - plan.alias_size_in_bytes
-    return plan.argument_size_in_bytes + plan.temp_size_in_bytes + new_outputs
+    gradient = jax.grad(lambda params, tokens: loss(params, tokens, by_example))
+    return plan(tx, gradient, params, state, tokens, setting.is_fused)
 
 
 def array_collectives(compiled):
@@ -193,13 +171,12 @@ def array_collectives(compiled):
 
 def traffic(setting):
     """Returns the bytes per parameter that the kernels of a bare AdamW update read and write."""
-    tx, params = (
-        setting.optimizer(clipped=False),
-        [jax.ShapeDtypeStruct((4096, 4096), setting.weights)] * 4,
-    )
-    params, state = sharded((params, jax.eval_shape(tx.init, params)), h100s(1), 4096)
-    program = compile_update(tx, lambda _, grads: grads, params, state, params).as_text()
-    size_of, moved = {}, 0
+    tx = ss.stabilize(optax.adamw(1e-5), **setting.options)
+    params = [jax.ShapeDtypeStruct((4096, 4096), setting.weights)] * 4
+    state = jax.eval_shape(tx.init, params)
+    program = plan(tx, lambda _, grads: grads, params, state, params).compiled.as_text()
+    size_of = {}
+    moved = 0
     for line in program.partition("\nENTRY ")[2].splitlines():
         match = re.search(r"(%\S+) = (.*?) ([a-z-]+)\(([^)]*)\)", line)
         if match is None:
@@ -223,12 +200,13 @@ def _arrays_in(hlo_type):
 def largest(setting, model, gpus):
     """Returns the model with as many layers as fit. The peak is nearly linear in their number."""
 
-    def peak(layers):
-        return peak_bytes(training_step(setting, dataclasses.replace(model, layers=layers), gpus))
+    def with_layers(layers):
+        return training_step(setting, dataclasses.replace(model, layers=layers), gpus)
 
-    at_16, at_32 = peak(16), peak(32)
-    layers = 16 + int((CAPACITY - at_16) / (at_32 - at_16) * 16)
-    while layers > 0 and peak(layers) > CAPACITY:
+    small = with_layers(16)
+    per_layer = (with_layers(32).peak - small.peak) / 16
+    layers = 16 + int((small.capacity - small.peak) / per_layer)
+    while layers > 0 and not with_layers(layers).fits:
         layers -= 1
     return dataclasses.replace(model, layers=layers) if layers > 0 else None
 
@@ -244,8 +222,6 @@ def main():
     sizes = {field.name: getattr(args, field.name) for field in dataclasses.fields(Model)}
     if min(args.gpus, *sizes.values()) < 1:
         parser.error("every size must be positive")
-    if args.gpus > 8 and args.gpus % 8:
-        parser.error("--gpus must be at most 8, or a multiple of 8")
     if args.width % HEAD_SIZE or any(
         n % args.gpus for n in (args.width, args.hidden, args.vocabulary)
     ):
@@ -258,13 +234,13 @@ def main():
     print(f"{model.size / 1e9:.2f}B parameters on {args.gpus} x 80 GB")
     for name in args.only:
         setting = SETTINGS[name]
-        peak = peak_bytes(training_step(setting, model, args.gpus))
+        memory = training_step(setting, model, args.gpus)
         cells = [
-            f"{name:18}peak {peak / 1e9:6.1f} GB per GPU",
-            f"{peak * args.gpus / model.size:5.2f} bytes per parameter",
-            "fits        " if peak <= CAPACITY else "does not fit",
+            f"{name:20}peak {memory.peak / 1e9:6.1f} GB per GPU",
+            f"{memory.peak * args.gpus / model.size:5.2f} bytes per parameter",
+            "fits        " if memory.fits else "does not fit",
         ]
-        if not setting.accumulates:
+        if setting.optimizer is CLIPPED_ADAMW and not setting.is_fused:
             cells.append(f"update moves {traffic(setting):4.1f} bytes per parameter")
         if args.largest:
             most = largest(setting, model, args.gpus)

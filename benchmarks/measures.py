@@ -11,7 +11,8 @@ from timing import race
 
 import stable_state as ss
 
-f32, bf16 = jnp.float32, jnp.bfloat16
+f32 = jnp.float32
+bf16 = jnp.bfloat16
 
 
 def cast_back(new, old):
@@ -47,7 +48,8 @@ def apply(tx):
 
 def compiled_operations():
     def operations(wrap):
-        tx, params = wrap(optax.adam(1e-3)), leaves(4)
+        tx = wrap(optax.adam(1e-3))
+        params = leaves(4)
         text = jax.jit(apply(tx)).lower(params, tx.init(params), params).compile().as_text()
         return collections.Counter(re.findall(r"= (\S+) ([\w-]+)\(", text))
 
@@ -60,7 +62,8 @@ def tracing(dtype, *, compiling=False):
 
     def rival(wrap):
         tx = wrap(optax.adam(1e-3))
-        arguments, update = (params, tx.init(params), params), jax.jit(lambda *a: tx.update(*a))
+        arguments = (params, tx.init(params), params)
+        update = jax.jit(lambda *a: tx.update(*a))
         if compiling:
             return lambda: bool(update.lower(*arguments).compile())
         return lambda: bool(update.trace(*arguments))
@@ -80,7 +83,8 @@ def eager_update(dtype):
 
 
 def eager_scan():
-    init, xs = (jnp.zeros(8), jnp.zeros((), jnp.int32)), jnp.ones((16, 8))
+    init = (jnp.zeros(8), jnp.zeros((), jnp.int32))
+    xs = jnp.ones((16, 8))
 
     def body(carry, x):
         return (carry[0] + x, carry[1] + 1), x.sum()
@@ -99,7 +103,8 @@ def first_lbfgs_steps():
         return jnp.sum(100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2)
 
     def rival(wrap):
-        tx, start = wrap(optax.lbfgs()), jnp.zeros(32)
+        tx = wrap(optax.lbfgs())
+        start = jnp.zeros(32)
 
         @jax.jit
         def step(w, state):
@@ -132,13 +137,13 @@ def one_dict(values):
 
 def scaling(function, arrange=layers):
     """Times 10,000 and 100,000 leaves, of which one in ten has drifted."""
-    same, copy, wide = jnp.ones(2, bf16), jnp.zeros(2, bf16), jnp.ones(2, f32)
+    same = jnp.ones(2, bf16)
+    copy = jnp.zeros(2, bf16)
+    wide = jnp.ones(2, f32)
 
     def rival(count):
-        like, tree = (
-            arrange([same] * count),
-            arrange([copy if i % 10 else wide for i in range(count)]),
-        )
+        like = arrange([same] * count)
+        tree = arrange([copy if i % 10 else wide for i in range(count)])
         return lambda: len(function(tree, like))
 
     return race([lambda: rival(10_000), lambda: rival(100_000)], rounds=15)

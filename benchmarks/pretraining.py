@@ -17,12 +17,18 @@ import optax
 
 import stable_state as ss
 
-f32, bf16 = jnp.float32, jnp.bfloat16
-LAYERS, WIDTH, HEADS, LENGTH, BATCH, HELD_OUT = 2, 64, 4, 32, 16, 1024
+f32 = jnp.float32
+bf16 = jnp.bfloat16
+LAYERS = 2
+WIDTH = 64
+HEADS = 4
+LENGTH = 32
+BATCH = 16
+HELD_OUT = 1024
 SETTINGS = {
     "float32": (f32, {}),
-    "bf16": (bf16, {"state_dtype": bf16, "weights": "stochastic"}),
-    "8bit": (bf16, {"state_dtype": "8bit", "weights": "stochastic"}),
+    "bf16": (bf16, {"state_dtype": bf16}),
+    "8bit": (bf16, {"state_dtype": "8bit"}),
 }
 
 

@@ -3,20 +3,19 @@
 python benchmarks/run.py            # everything
 python benchmarks/run.py scan eager # the measures whose names contain these words
 python benchmarks/run.py storage    # the table of narrow settings
+python benchmarks/run.py fused      # the time of a step under fuse_backward
 """
 
 import itertools
 import platform
 import sys
-import warnings
 
 import equinox
+import fused
 import jax
 import measures
 import optax
 import storage
-
-import stable_state as ss
 
 
 def print_table(header, rows):
@@ -29,7 +28,6 @@ def main(words):
     def wanted(name):
         return not words or any(word.lower() in name.lower() for word in words)
 
-    warnings.simplefilter("ignore", ss.PrecisionWarning)
     versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (jax, optax, equinox))
     print(f"{versions}; Python {platform.python_version()}; {jax.devices()[0].device_kind}")
     for header, table in (
@@ -43,6 +41,8 @@ def main(words):
             )
     if wanted("storage"):
         print_table(storage.HEADER, storage.rows())
+    if wanted("fused"):
+        print_table(fused.HEADER, fused.rows())
 
 
 if __name__ == "__main__":

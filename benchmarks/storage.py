@@ -15,8 +15,10 @@ from timing import race
 
 import stable_state as ss
 
-f32, bf16, int8 = jnp.float32, jnp.bfloat16, jnp.int8
-ADAM, LARGE = optax.adam(1e-3), (16, (1024, 1024))
+f32 = jnp.float32
+bf16 = jnp.bfloat16
+ADAM = optax.adam(1e-3)
+LARGE = 16, (1024, 1024)
 
 
 def _optax(tx, state_like=None):
@@ -36,15 +38,14 @@ def _stable(**options):
 SETTINGS = {
     "float32, bare": (f32, *_optax(ADAM)),
     "float32 weights, nearest bf16 state by `astype`": (f32, *_optax(with_astype(ADAM), bf16)),
-    "float32 weights, stochastic bf16 state": (
-        f32,
-        *_stable(state_dtype=bf16, rounding="stochastic"),
+    "float32 weights, bf16 state": (f32, *_stable(state_dtype=bf16)),
+    "No options": (bf16, *_stable()),
+    "bf16 state": (bf16, *_stable(state_dtype=bf16)),
+    '`"8bit"` state': (bf16, *_stable(state_dtype="8bit")),
+    '`"8bit"` state, compensated weights': (
+        bf16,
+        *_stable(state_dtype="8bit", weights="compensated"),
     ),
-    "bf16 state, stochastic weights": (bf16, *_stable(state_dtype=bf16, weights="stochastic")),
-    "8bit state, stochastic weights": (bf16, *_stable(state_dtype="8bit", weights="stochastic")),
-    "8bit state, compensated weights": (bf16, *_stable(state_dtype="8bit", weights="compensated")),
-    "int8 state, stochastic weights": (bf16, *_stable(state_dtype=int8, weights="stochastic")),
-    "int8 state, compensated weights": (bf16, *_stable(state_dtype=int8, weights="compensated")),
     "flashoptim-jax, `fused=False`": (bf16, *flashoptim_jax.flash_adam(1e-3, fused=False)),
 }
 HEADER = ["Setting", "Step time", "Kept bytes", "Temporary bytes", "Compile time", "Peak of `init`"]
@@ -59,7 +60,8 @@ def compiled_step(name, count, shape):
     """The donating step, its arguments, and the seconds it took to trace and compile."""
     dtype, init, step = SETTINGS[name]
     params, grads = (random_leaves(count, shape, dtype) for _ in range(2))
-    carry, start = [params, init(params)], time.perf_counter()
+    carry = [params, init(params)]
+    start = time.perf_counter()
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carry, grads).compile()
     return compiled, carry, grads, time.perf_counter() - start
 
@@ -92,7 +94,8 @@ def rows():
 
     steps = [compiled_step(name, *LARGE) for name in SETTINGS]
     times = race([lambda s=s: partial(advance, *s) for s in steps], rounds=15, repeats=3)
-    size, compiles = LARGE[0] * np.prod(LARGE[1]), []
+    size = LARGE[0] * np.prod(LARGE[1])
+    compiles = []
     for name, (step, carry, _, _), step_time in zip(SETTINGS, steps, times, strict=True):
         compiles.append(compiled_step(name, 100, (256, 256))[3])
         # In a process of its own, so that no freed memory is at hand.

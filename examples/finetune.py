@@ -8,6 +8,7 @@ is downloaded on first use.
 
 import argparse
 import inspect
+import itertools
 import time
 import typing
 
@@ -20,16 +21,22 @@ from matplotlib.figure import Figure
 
 import stable_state as ss
 
-BATCH, LENGTH, HELD_OUT, RATE, CHECKS = 2, 64, 12, 1e-5, 8
+BATCH = 2
+LENGTH = 64
+HELD_OUT = 12
+RATE = 1e-5
+CHECKS = 8
 bf16 = jnp.bfloat16
 
-# The weights' dtype, and the options of `stabilize`.
+# The options of `stabilize`. Every run but the first has bfloat16 weights.
 SETTINGS = {
-    "float32": (jnp.float32, {}),
-    "unprotected": (bf16, {"state_dtype": jnp.float32, "weights": "nearest"}),
-    "bf16-stochastic": (bf16, {"state_dtype": bf16, "weights": "stochastic"}),
-    "8bit-compensated": (bf16, {"state_dtype": "8bit", "weights": "compensated"}),
-    "8bit-stochastic": (bf16, {"state_dtype": "8bit", "weights": "stochastic"}),
+    "float32": {},
+    "unprotected": {"state_dtype": jnp.float32, "weights": "nearest"},
+    "default": {},
+    "bf16-state": {"state_dtype": bf16},
+    "8bit": {"state_dtype": "8bit"},
+    "8bit-fused": {"state_dtype": "8bit"},
+    "8bit-compensated": {"state_dtype": "8bit", "weights": "compensated"},
 }
 
 
@@ -55,25 +62,34 @@ def loss(params, rows):
 
 
 def finetune(name, steps, training, held_out):
-    dtype, options = SETTINGS[name]
+    dtype = jnp.float32 if name == "float32" else bf16
     schedule = optax.warmup_cosine_decay_schedule(RATE / 10, RATE, steps // 10, steps, RATE / 10)
-    tx = ss.stabilize(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule)), **options)
+    adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    tx = ss.stabilize(adamw, **SETTINGS[name])
 
     def step(params, state, rows):
         updates, state = tx.update(jax.grad(loss)(params, rows), state, params)
         return optax.apply_updates(params, updates), state
 
+    @jax.jit
+    def held_out_loss(params, state):
+        """The loss of the weights that would be exported, with any residuals rounded in."""
+        return loss(ss.master_weights(params, state, dtype, key=jax.random.key(0)), held_out)
+
+    if name.endswith("fused"):
+        step = ss.fuse_backward(step)
     params = gpt2.pretrained(dtype)
     state = tx.init(params)
     batches = np.resize(training, (steps, BATCH, LENGTH + 1))
     step = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0]).compile()
     kept = sum(leaf.nbytes for leaf in jax.tree.leaves((params, state)))
 
-    losses, start = {0: float(jax.jit(loss)(params, held_out))}, time.monotonic()
+    losses = {0: float(held_out_loss(params, state))}
+    start = time.monotonic()
     for number, rows in enumerate(batches, 1):
         params, state = step(params, state, rows)
         if number % max(1, steps // CHECKS) == 0 or number == steps:
-            losses[number] = float(jax.jit(loss)(params, held_out))
+            losses[number] = float(held_out_loss(params, state))
             progress = f"step {number}/{steps}   {time.monotonic() - start:4.0f} s"
             print(f"{name:17} {progress}   held-out loss {losses[number]:.4f}", flush=True)
     return Run(losses, kept, kept + step.memory_analysis().temp_size_in_bytes)
@@ -82,7 +98,7 @@ def finetune(name, steps, training, held_out):
 def plot(runs, path):
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     curves, bars = figure.subplots(1, 2)
-    for (name, run), style in zip(runs.items(), ("-", "-", "--", "-.", ":"), strict=False):
+    for (name, run), style in zip(runs.items(), itertools.cycle(("-", "--", "-.", ":"))):
         (line,) = curves.plot(*zip(*run.losses.items(), strict=True), style, label=name, lw=2.2)
         bars.bar_label(
             bars.barh(name, run.peak / 2**20, color=line.get_color(), alpha=0.4), fmt=" %.0f"
@@ -90,7 +106,7 @@ def plot(runs, path):
         kept = bars.barh(name, run.kept / 2**20, color=line.get_color())
         bars.bar_label(kept, fmt="%.0f", label_type="center", color="white")
     curves.set(title="Held-out loss (all but float32 have bf16 weights)", xlabel="step")
-    curves.legend(loc="center right", bbox_to_anchor=(1, 0.6))
+    curves.legend(loc="center right", bbox_to_anchor=(1, 0.58), fontsize="small")
     bars.set(title="Peak memory of a step (dark: weights and state)", xlabel="MiB")
     bars.margins(x=0.12)
     bars.invert_yaxis()

@@ -21,7 +21,12 @@ import stable_state as ss
 jax.config.update("jax_num_cpu_devices", 8)  # Remove this line on real accelerators.
 
 bf16 = jnp.bfloat16
-VOCABULARY, WIDTH, HEADS, LAYERS, BATCH, LENGTH = 64, 64, 4, 2, 16, 16
+VOCABULARY = 64
+WIDTH = 64
+HEADS = 4
+LAYERS = 2
+BATCH = 16
+LENGTH = 16
 
 
 def linear(inputs, outputs, rngs):
@@ -37,8 +42,10 @@ def by_example(x):
 
 class Block(nnx.Module):
     def __init__(self, rngs):
-        self.qkv, self.out = linear(WIDTH, 3 * WIDTH, rngs), linear(WIDTH, WIDTH, rngs)
-        self.up, self.down = linear(WIDTH, 4 * WIDTH, rngs), linear(4 * WIDTH, WIDTH, rngs)
+        self.qkv = linear(WIDTH, 3 * WIDTH, rngs)
+        self.out = linear(WIDTH, WIDTH, rngs)
+        self.up = linear(WIDTH, 4 * WIDTH, rngs)
+        self.down = linear(4 * WIDTH, WIDTH, rngs)
 
     def __call__(self, x):
         qkv = by_example(self.qkv(jax.nn.standardize(x))).reshape(*x.shape[:2], 3, HEADS, -1)
@@ -49,9 +56,10 @@ class Block(nnx.Module):
 
 class Transformer(nnx.Module):
     def __init__(self, rngs):
-        self.embed, self.head = linear(VOCABULARY, WIDTH, rngs), linear(WIDTH, VOCABULARY, rngs)
+        self.embed = linear(VOCABULARY, WIDTH, rngs)
+        self.head = linear(WIDTH, VOCABULARY, rngs)
         stacked = nnx.vmap(Block, transform_metadata={nnx.PARTITION_NAME: None})
-        self.blocks = stacked(rngs.fork(split=LAYERS))
+        self.blocks = stacked(rngs.split(LAYERS))
 
     def __call__(self, tokens):
         through = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
@@ -59,27 +67,14 @@ class Transformer(nnx.Module):
         return self.head(jax.nn.standardize(x)).astype(jnp.float32)
 
 
-def weight_average(decay):
-    """Keeps a moving average of the weights in the optimizer's state."""
-
-    def update(updates, state, params):
-        return updates, optax.incremental_update(
-            optax.apply_updates(params, updates), state, 1 - decay
-        )
-
-    return optax.GradientTransformation(lambda params: params, update)
-
-
 def create():
+    """The model, its optimizer, and a moving average of its weights."""
     model = Transformer(nnx.Rngs(0))
-    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-3), weight_average(0.99))
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-3))
     tx = ss.stabilize(  # It goes around everything else, gradient accumulation included.
-        optax.MultiSteps(inner, every_k_schedule=2),
-        state_dtype="8bit",
-        weights="stochastic",
-        store={"acc_grads": bf16},
+        optax.MultiSteps(inner, every_k_schedule=2), state_dtype="8bit", store={"acc_grads": bf16}
     )
-    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.clone(model)
 
 
 def loss_fn(model, tokens):
@@ -108,12 +103,16 @@ def train(mesh_shape, steps, folder):
             state = jax.jit(lambda: nnx.state(create()), out_shardings=shardings)()
 
         def train_step(state, step):
-            model, optimizer = nnx.merge(graph, state)
+            model, optimizer, average = nnx.merge(graph, state)
             loss, grads = nnx.value_and_grad(loss_fn)(model, by_example(batch(step)))
             optimizer.update(model, grads)
-            return nnx.state((model, optimizer)), loss
+            key = jax.random.fold_in(jax.random.key(1), step)
+            averaged = ss.incremental_update(nnx.state(model), nnx.state(average), 0.01, key=key)
+            nnx.update(average, averaged)
+            return nnx.state((model, optimizer, average)), loss
 
-        train_step = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, None))
+        fused = ss.fuse_backward(train_step)  # Each layer is updated as its gradient arrives.
+        train_step = jax.jit(fused, donate_argnums=0, out_shardings=(shardings, None))
         for step in range(first + 1, steps + 1):
             state, loss = jax.block_until_ready(train_step(state, step))
             if step % 5 == 0 or step in (1, steps):

@@ -66,9 +66,10 @@ def solve(name, optimizer, model, sample, steps, tolerance):
             stop=~finite | (value < tolerance),
         )
 
-    losses, tracked = jnp.full(steps, jnp.nan, jnp.float32), jnp.full(steps, jnp.nan)
+    losses = jnp.full(steps, jnp.nan, jnp.float32)
+    tracked = jnp.full(steps, jnp.nan)
     start = Carry(0, model, tx.init(model), jax.random.key(1), losses, tracked, model, False)
-    end = ss.while_loop(lambda c: (c.step < steps) & ~c.stop, body, start, on_drift="widen")
+    end = ss.while_loop(lambda c: (c.step < steps) & ~c.stop, body, start)
     print(f"{name} stopped after {end.step} steps, at a loss of {end.losses[end.step - 1]:.2e}")
     return end.last_finite
 

@@ -18,22 +18,23 @@ from sklearn.datasets import load_digits
 
 import stable_state as ss
 
-SEEDS, ROUNDS, STEPS_A_ROUND, BATCH, HELD_OUT = 5, 120, 50, 64, 400
+SEEDS = 5
+ROUNDS = 120
+STEPS_A_ROUND = 50
+BATCH = 64
+HELD_OUT = 400
 SETTINGS = {
     "float32": lambda key: {"state_dtype": jnp.float32},
-    "nearest bf16": lambda key: {"state_dtype": jnp.bfloat16},
-    "stochastic bf16": lambda key: {
-        "state_dtype": jnp.bfloat16,
-        "rounding": "stochastic",
-        "key": key,
-    },
+    "nearest bf16": lambda key: {"state_dtype": jnp.bfloat16, "rounding": "nearest"},
+    "stochastic bf16": lambda key: {"state_dtype": jnp.bfloat16, "key": key},
 }
 
 
 def digits():
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
-    images, labels = jnp.asarray(images[order] / 16, jnp.float32), jnp.asarray(labels[order])
+    images = jnp.asarray(images[order] / 16, jnp.float32)
+    labels = jnp.asarray(labels[order])
     return (images[HELD_OUT:], labels[HELD_OUT:]), (images[:HELD_OUT], labels[:HELD_OUT])
 
 
@@ -79,7 +80,8 @@ def plot(curves, path):
 
 
 def main(path="precision.png"):
-    data, curves = digits(), {}
+    data = digits()
+    curves = {}
     for setting in SETTINGS:
         runs = np.array([train(setting, jax.random.key(seed), *data) for seed in range(SEEDS)])
         training, held_out, moment = runs[:, -1].T
@@ -92,7 +94,8 @@ def main(path="precision.png"):
         curves[setting] = runs
     plot(curves, path)
     print(f"wrote {path}")
-    spread, stochastic = curves["float32"][:, -1, 1], curves["stochastic bf16"][:, -1, 1].mean()
+    spread = curves["float32"][:, -1, 1]
+    stochastic = curves["stochastic bf16"][:, -1, 1].mean()
     if not spread.min() <= stochastic <= spread.max():
         raise SystemExit("stochastic rounding ended outside the spread of the float32 seeds")
 

@@ -25,7 +25,8 @@ def lbfgs_step(tx):
 
 
 def lbfgs_in_checkpointed_scan(tx):
-    w, step = jnp.zeros(2, jnp.float64), lbfgs_step(tx)
+    w = jnp.zeros(2, jnp.float64)
+    step = lbfgs_step(tx)
     body = lambda carry, _: (step(carry), None)  # noqa: E731
     (w, _), _ = eqxi.scan(body, (w, tx.init(w)), None, length=10, kind="checkpointed")
     return f"reaches {w.round(6)}"
@@ -48,13 +49,13 @@ def adam_in_scan(tx):
     return f"reaches {w.astype(float).round(1)}"
 
 
-def compare(title, train, tx, **options):
+def compare(title, train, tx):
     print(f"\n{title}")
     try:
         print("  bare optax:   ", train(tx))
     except (TypeError, ValueError, AssertionError) as error:
         print("  bare optax:    FAILS:", str(error).splitlines()[0][:110])
-    print("  stabilize(tx):", train(ss.stabilize(tx, **options)))
+    print("  stabilize(tx):", train(ss.stabilize(tx)))
 
 
 def fine_tune(tx):
@@ -78,15 +79,6 @@ if __name__ == "__main__":
     )
     compare("L-BFGS under jit", lbfgs_under_jit, optax.lbfgs())
     compare(
-        "Adam on bf16 weights with float32 gradients, in lax.scan",
-        adam_in_scan,
-        optax.adam(0.1),
-        weights="compensated",
+        "Adam on bf16 weights with float32 gradients, in lax.scan", adam_in_scan, optax.adam(0.1)
     )
-    compare(
-        "1,000 steps of 1e-4 on bf16 weights",
-        fine_tune,
-        optax.adam(1e-4),
-        state_dtype="8bit",
-        weights="stochastic",
-    )
+    compare("1,000 steps of 1e-4 on bf16 weights", fine_tune, optax.adam(1e-4))
