@@ -11,6 +11,7 @@ nav:
   - tutorial.md
   - Training:
       - precision.md
+      - memory.md
       - scale.md
       - recipes.md
       - optimizers.md
