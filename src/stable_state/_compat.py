@@ -253,6 +253,11 @@ def loop_of(eqn: JaxprEqn) -> Loop | None:
 
 def callee_of(eqn: JaxprEqn) -> Jaxpr | None:
     """Returns the body of a plain call: `jit`, `checkpoint`, `shard_map` or a custom derivative."""
+    return _opened(closed_callee_of(eqn))
+
+
+def closed_callee_of(eqn: JaxprEqn) -> Any:
+    """Like `callee_of`, but a body that has constants keeps them."""
     if eqn.primitive.name.startswith(("scatter", "reduce", "pallas")):
         return None  # Their jaxpr works on single elements or blocks, not on the operands.
     for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
@@ -260,7 +265,7 @@ def callee_of(eqn: JaxprEqn) -> Jaxpr | None:
         if hasattr(body, "invars") and (
             (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
         ):
-            return body
+            return eqn.params[name]
     return None
 
 

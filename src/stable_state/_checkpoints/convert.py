@@ -23,6 +23,7 @@ from .._formats.storage import (
     is_coded,
     is_stored_leaf,
     unwrap,
+    without_wrappers,
     wrap,
 )
 from .._formats.weights import convert_residual
@@ -70,7 +71,7 @@ def convert_state(state: PyTree, like: Tree) -> Tree:
     state = with_wrappers(state, template)
     wrappers = wrappers_in(state)
     residuals = {k: x for w in wrappers.values() for k, x in by_names(residuals_of(w)).items()}
-    source = _Source(_stored_leaves(state, ()), wrappers, on_device(residuals))
+    source = _Source(_stored_leaves(state), wrappers, on_device(residuals))
     _check_leaves(source.leaves, template)
     return cast_like(source.stored_like(like, (), None), like)
 
@@ -148,14 +149,9 @@ def _leaf_like(saved: Stored, slot: Stored, place: Place, stream: Stream | None)
     )
 
 
-def _stored_leaves(state: PyTree, at: KeyPath) -> dict[Names, Stored]:
-    leaves = {}
-    for keys, node in jax.tree.leaves_with_path(state, is_stored_leaf):
-        if is_wrapper(node):
-            leaves |= _stored_leaves(unwrap(on_device(node))[0], at + keys)
-        elif is_coded(node) or aval_of(node) is not None:
-            leaves[names_of(at + keys)] = node
-    return leaves
+def _stored_leaves(state: PyTree) -> dict[Names, Stored]:
+    items = jax.tree.leaves_with_path(without_wrappers(state), is_coded)
+    return {names_of(keys): x for keys, x in items if is_coded(x) or aval_of(x) is not None}
 
 
 def _check_leaves(saved: dict[Names, Stored], template: PyTree) -> None:

@@ -19,7 +19,7 @@ from .._formats.rounding import (
     streams,
 )
 from .._formats.states import Wrapper, is_wrapper, residuals_of
-from .._formats.storage import Stored, decode_to_bfloat16, format_of, is_stored_leaf, unwrap
+from .._formats.storage import Stored, decode_to_bfloat16, format_of, is_coded, without_wrappers
 from .._formats.weights import with_residuals
 from .._pytrees.paths import Names, by_names, names_of
 from .._pytrees.rules import holds
@@ -56,11 +56,12 @@ def plain_state(state: PyTree) -> PyTree:
         return trace(plain_state, state).result
 
     def decode(leaf: Stored) -> PyTree:
-        if is_wrapper(leaf):
-            return jax.tree.map(decode, unwrap(on_device(leaf))[0], is_leaf=is_stored_leaf)
         return leaf if format_of(leaf) == "wide" else jnp.asarray(decode_to_bfloat16(leaf), FLOAT32)
 
-    return jax.tree.map(lambda x: decode(x) if is_wrapper(x) else x, state, is_leaf=is_wrapper)
+    def opened(wrapper: Wrapper) -> PyTree:
+        return jax.tree.map(decode, without_wrappers(wrapper), is_leaf=is_coded)
+
+    return jax.tree.map(lambda x: opened(x) if is_wrapper(x) else x, state, is_leaf=is_wrapper)
 
 
 def master_weights(

@@ -25,8 +25,8 @@ from jaxtyping import Array, Float, PyTree
 from .._checkpoints.reading import plain_state
 from .._formats.fields import is_misled_by_noise, widest, with_places
 from .._formats.rounding import nearest
-from .._formats.states import is_wrapper, residuals_of
-from .._formats.storage import format_of, is_coded, is_stored_leaf, unwrap
+from .._formats.states import residuals_of
+from .._formats.storage import format_of, is_coded, without_wrappers
 from .._low_precision.settings import Settings
 from .._pytrees.paths import by_path
 from .._pytrees.types import (
@@ -99,7 +99,7 @@ class Trial:
         state = try_trace(self._own.init, self._params)
         if isinstance(state, Failure):
             return Findings()
-        stored = trace(_without_wrappers, state.result).result
+        stored = trace(without_wrappers, state.result).result
         narrow = _narrow_paths(stored)
         weights = by_path(self._params)
         half = [k for k, x in weights.items() if self._mix.as_given and is_half(dtype_of(x))]
@@ -276,15 +276,6 @@ def _trains_as_well(got: Float[np.ndarray, " steps"], want: Float[np.ndarray, " 
     want_end = want[-50:].mean()
     keeps_up = got.mean() <= (1 + _TOLERANCE) * want.mean()
     return bool(want_end < want[0] / 2 and keeps_up and got_end <= 1.5 * want_end)
-
-
-def _without_wrappers(state: PyTree) -> PyTree:
-    """Returns the stored leaves, at the paths that they have in the plain state."""
-
-    def opened(node: PyTree) -> PyTree:
-        return _without_wrappers(unwrap(node)[0]) if is_wrapper(node) else node
-
-    return jax.tree.map(opened, state, is_leaf=is_stored_leaf)
 
 
 def _narrow_paths(stored: PyTree) -> list[KeyPath]:

@@ -173,6 +173,15 @@ def unwrap(wrapper: Wrapper) -> tuple[PyTree, Headers | None]:
     return jax.tree.structure(wrapper.inner, _has_own_bytes).unflatten(leaves), headers
 
 
+def without_wrappers(state: PyTree) -> PyTree:
+    """Returns the stored leaves of every wrapper, on the device and at their plain paths."""
+
+    def opened(node: PyTree) -> PyTree:
+        return without_wrappers(unwrap(on_device(node))[0]) if is_wrapper(node) else node
+
+    return jax.tree.map(opened, state, is_leaf=is_stored_leaf)
+
+
 def _verified(vector: Headers, places: list[Place]) -> Headers:
     """Returns the headers in `state.exponents`, or empty ones if its checksum is wrong."""
     headers = jax.lax.slice_in_dim(vector, 0, len(places), axis=-1)

@@ -115,9 +115,7 @@ def _body_to_inline(eqn: JaxprEqn) -> Any:
         _compat.placement_in_type(a.aval) != _compat.placement_in_type(b.aval) for a, b in pairs
     ):
         return None
-    return next(
-        eqn.params[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in eqn.params
-    )
+    return _compat.closed_callee_of(eqn)
 
 
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

@@ -12,11 +12,12 @@ from .._casting.enforce import floats_like, recast
 from .._casting.placement import in_memory_spaces, on_device
 from .._formats.eight_bit import decode
 from .._formats.exponents import Groups, Headers, next_headers
-from .._formats.fields import with_places
+from .._formats.fields import Place, with_places
 from .._formats.rounding import Key, Noise, next_noise, streams
 from .._formats.small_arrays import map_small_arrays
 from .._formats.states import Wrapper, residuals_of
 from .._formats.storage import (
+    Stored,
     coded_leaves,
     encode_like,
     is_coded,
@@ -49,6 +50,7 @@ from .shards import shard_axes
 from .state_check import check_formats, check_wrapper
 
 Result = tuple[PyTree, optax.OptState]
+NarrowLeaves = dict[int, tuple[Place, Stored]]  # by their positions in the stored state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,9 @@ class LowPrecision:
         stored, headers = (state, None) if plan.wrapper is None else unwrap(state)
         residuals = None if plan.wrapper is None else residuals_of(state)
         noise = None if plan.wrapper is None else state.noise
-        check_formats(plan, with_places(stored, is_stored_leaf))
+        items = with_places(stored, is_stored_leaf)
+        check_formats(plan, items)
+        narrow = {i: item for i, item in enumerate(items) if names_of(item[0].keys) in plan.formats}
 
         readable = stored
         weights = params
@@ -103,7 +107,7 @@ class LowPrecision:
             readable, _ = one_parameter_at_a_time(stored, None, grads)
         masters = with_residuals(weights, _protected(residuals, plan))
         updates, new = self._call(
-            plan, grads, _decoded(readable, plan), masters, params, args, extra
+            plan, grads, _decoded(readable, narrow, plan), masters, params, args, extra
         )
 
         if plan.protected:
@@ -112,7 +116,7 @@ class LowPrecision:
             updates, residuals = round_onto_weights(updates, protected, residuals, noise)
         updates = self._narrowed(updates, grads, params)
 
-        new = _encoded(new, stored, plan, None if self.settings.rounding == "nearest" else noise)
+        new = _encoded(new, stored, narrow, None if self.settings.rounding == "nearest" else noise)
         if noise is not None:
             if headers is not None:
                 headers = _advanced(headers, new, noise, plan, _trained(grads, params))
@@ -193,12 +197,10 @@ def _protected(tree: PyTree, plan: Plan) -> dict[Names, Leaf]:
     return {names: leaf for names, leaf in by_names(tree).items() if names in plan.protected}
 
 
-def _decoded(stored: PyTree, plan: Plan) -> PyTree:
+def _decoded(stored: PyTree, narrow: NarrowLeaves, plan: Plan) -> PyTree:
     """Returns the state in the dtype that the optimizer computes in."""
     assert plan.promotion is not None
-    items, treedef = jax.tree.flatten_with_path(stored, is_stored_leaf)
-    leaves = [leaf for _, leaf in items]
-    narrow = [i for i, (keys, _) in enumerate(items) if names_of(keys) in plan.formats]
+    leaves, treedef = jax.tree.flatten(stored, is_stored_leaf)
     coded = [i for i in narrow if is_coded(leaves[i])]
     values = map_small_arrays(decode, [(leaves[i],) for i in coded])
     decoded = dict(zip(coded, values, strict=True))
@@ -208,14 +210,12 @@ def _decoded(stored: PyTree, plan: Plan) -> PyTree:
     return treedef.unflatten(leaves)
 
 
-def _encoded(new: PyTree, stored: PyTree, plan: Plan, noise: Noise | None) -> PyTree:
+def _encoded(new: PyTree, stored: PyTree, narrow: NarrowLeaves, noise: Noise | None) -> PyTree:
     """Returns `new` in the formats of `stored`. Without noise, it rounds to the nearest value."""
-    items = with_places(stored, is_stored_leaf)
-    narrow = [i for i, (place, _) in enumerate(items) if names_of(place.keys) in plan.formats]
-    drawn = [None] * len(narrow) if noise is None else streams(noise, narrow)
+    drawn = [None] * len(narrow) if noise is None else streams(noise, list(narrow))
     treedef = jax.tree.structure(stored, is_stored_leaf)
     leaves = treedef.flatten_up_to(new)
-    encoded = encode_like([leaves[i] for i in narrow], [items[i] for i in narrow], drawn)
+    encoded = encode_like([leaves[i] for i in narrow], list(narrow.values()), drawn)
     for position, leaf in zip(narrow, encoded, strict=True):
         leaves[position] = leaf
     return treedef.unflatten(leaves)
