@@ -9,7 +9,8 @@ import stable_state as ss
 @pytest.mark.parametrize(
     ("init", "step", "want"),
     [
-        (0, lambda c: c + f16(1), f16(0)),
+        (0, lambda c: c * f16(1), f16(0)),
+        (0, lambda c: c + f16(1), f32(0)),
         (0.5, lambda c: c * f32(1), f32(0.5)),
         (1, lambda c: c + 0.5, 1.0),
         (i8(3), lambda c: c + i32(1), i32(3)),
@@ -20,7 +21,7 @@ import stable_state as ss
         ({"a": {}}, lambda c: {"a": {"b": f16(1)}}, {"a": {"b": f16(0)}}),
         (i8(3), lambda c: c.astype(jnp.uint8).astype(jnp.int16), jnp.int16(3)),
         ((None, 1), lambda c: (c[1], c[1] * f16(1)), (f16(0), f16(1))),
-        ([0] * 30, lambda c: [*c[1:], c[-1] + f16(1)], [f16(0)] * 30),
+        ([0] * 30, lambda c: [*c[1:], c[-1] * f16(1)], [f16(0)] * 30),
     ],
 )
 def test_least_widening(init, step, want):

@@ -152,3 +152,55 @@ def test_a_setting_that_lax_can_carry_gives_laxs_result(loop):
 def test_a_python_integer_that_only_fits_uint32(loop):
     assert_same_bits(loop(ss, lambda c: c + 1)(2**31 + 5), jnp.uint32(2**31 + 8))
     assert_same_bits(loop(ss, lambda _: 2**32 - 1)(jnp.uint32(0)), jnp.uint32(2**32 - 1))
+
+
+class Rate:
+    rate = 1.0
+
+    def __call__(self):
+        return self.rate
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class HashedRate:
+    rate: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    inner: object
+
+
+@pytest.mark.parametrize(
+    ("make", "hold", "read"),
+    [
+        (Rate, lambda config: config, lambda config: config.rate),
+        (HashedRate, lambda config: config, lambda config: config.rate),
+        (Rate, Holder, lambda holder: holder.inner.rate),
+        (Rate, lambda config: config.__call__, lambda method: method()),
+        (Rate, lambda config: functools.partial(getattr, config, "rate"), lambda get: get()),
+    ],
+)
+def test_an_object_that_changes_between_calls_is_read_again(make, hold, read):
+    config = make()
+    held = hold(config)
+    advance = lambda carry: (carry[0] + read(carry[1]), carry[1])
+    body, row = (lambda c, _: (advance(c), None)), (lambda total, x: (total + read(x[1]), None))
+    going, first = (lambda c: c[0] == 0), (lambda c: advance(c)[0])
+    for config.rate in 1.0, 10.0:
+        results = [
+            ss.scan(body, (0.0, held), length=1)[0][0],
+            ss.scan(row, 0.0, (jnp.ones(1), held))[0],
+            ss.while_loop(going, advance, (0.0, held))[0],
+            ss.cond(jnp.array(True), first, first, (0.0, held)),
+        ]
+        assert results == [config.rate] * 4
+
+
+def test_functions_classes_modules_and_frozen_values_are_not_traced_again():
+    traces = []
+    body = lambda carry, _: (traces.append(1) or carry, None)
+    statics = jax.nn.relu, jnp.add, jnp.tanh, len, Rate, jnp, "text", Holder(3), jnp.float32
+    for _ in range(2):
+        ss.scan(body, (jnp.zeros(()), statics), length=1)
+    assert len(traces) == 1

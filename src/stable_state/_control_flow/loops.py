@@ -27,7 +27,7 @@ from .._pytrees.rules import (
     promote_types,
     refusal,
 )
-from .._pytrees.types import Kind, Leaf, LeafType, aval_of, is_traceable, type_of
+from .._pytrees.types import FLOAT32, Kind, Leaf, LeafType, aval_of, is_half, is_traceable, type_of
 from .._steps.calling import (
     Function,
     GetFunction,
@@ -44,9 +44,11 @@ from .._steps.packing import (
     repack,
     setting_positions,
     static_leaves,
+    totals_in,
     unpack,
     weak_positions,
     weak_scalar_positions,
+    with_totals,
 )
 from .._steps.statics import (
     Untouched,
@@ -54,9 +56,17 @@ from .._steps.statics import (
     refuse_unsliced_data,
     refuse_untyped_arrays,
 )
+from .._tracing.trace import Failure, attempt, trace
 from .._tracing.varying import letting_carry_vary
 from .restarts import Unsettled, collecting_restarts
 from .settle import holding, widened, wider_dtypes
+from .totals import (
+    cannot_widen,
+    half_precision_totals,
+    in_lax_dtypes,
+    returned,
+    with_other_types_kept,
+)
 
 Carry = TypeVar("Carry")
 Y = TypeVar("Y")
@@ -85,6 +95,9 @@ def scan(
 
     `init`, `xs` and the outputs may also hold leaves that are not arrays, such as functions and
     strings. Those are passed through unchanged.
+
+    A Python scalar that the body only adds half-precision values to is summed in float32, and
+    returned in the dtype that `lax` would give it.
 
     Args:
         f: The body, a function from `(carry, x)` to `(carry, y)`.
@@ -121,9 +134,9 @@ def scan(
     options = length, reverse, unroll, _split_transpose
     output = _run(lambda carry: jax.lax.scan(body, carry, rows, *options), init, policy)
     if type(output) is tuple:
-        return unpack(output[0]), unpack(output[1])
-    items, pair = one_level(output)  # Keep the body's own kind of pair, as `lax` does.
-    return pair.unflatten([unpack(half) for _, half in items])
+        return _final(output[0], policy), unpack(output[1])
+    ((_, carry), (_, ys)), pair = one_level(output)  # Keep the body's kind of pair, as `lax` does.
+    return pair.unflatten([_final(carry, policy), unpack(ys)])
 
 
 def while_loop(
@@ -158,7 +171,7 @@ def while_loop(
     policy = _policy(on_drift, check_values)
     body, _alive = wrapper_of(body_fun, _while_body, policy)
     cond, _also_alive = wrapper_of(cond_fun, _while_cond)
-    return unpack(_run(lambda carry: jax.lax.while_loop(cond, body, carry), init_val, policy))
+    return _final(_run(lambda c: jax.lax.while_loop(cond, body, c), init_val, policy), policy)
 
 
 def fori_loop(
@@ -199,7 +212,7 @@ def fori_loop(
     def loop(carry: PyTree) -> PyTree:
         return jax.lax.fori_loop(lower, upper, body, carry, unroll=unroll)
 
-    return unpack(_run(loop, init_val, policy))
+    return _final(_run(loop, init_val, policy), policy)
 
 
 def _policy(on_drift: LoopOnDrift, check_values: bool | None) -> _Policy:
@@ -254,6 +267,7 @@ def _run(loop: Callable[[PyTree], T], init: PyTree, policy: _Policy) -> T:
             except Exception as error:
                 if requests and isinstance(error, TypeError):
                     packed = repack(_restarted(init, requests[-1], policy), packed)
+                    packed = with_totals(packed, requests[-1].totals)
                     continue
                 # `lax` traces the Python numbers in Equinox layers, and a layer can object to that
                 # with any error. So we try once more, and keep them as Python numbers.
@@ -261,6 +275,10 @@ def _run(loop: Callable[[PyTree], T], init: PyTree, policy: _Policy) -> T:
                     raise
                 settings = setting_positions(init)
                 packed = pack(init, as_carry=True, settings=settings)
+
+
+def _final(packed: PyTree, policy: _Policy) -> PyTree:
+    return returned(unpack(packed), totals_in(packed), policy.check_values)
 
 
 def _restarted(init: PyTree, request: Unsettled, policy: _Policy) -> PyTree:
@@ -287,16 +305,44 @@ class _Body:
         """Returns the step's output, with the carry and `y` packed."""
         given = Untouched(**dict(zip(self._names, (packed, *args), strict=True)))
         with letting_carry_vary():
-            new, y, *rest = self._step(snapshot(unpack(packed)), *[unpack(arg) for arg in args])
+            new, y, *rest = self._call_step(packed, args)
             given.check()
             # If `lax` could run this loop by itself, `y` must come out as it would there.
             has_statics = any(static_leaves(tree) for tree in (packed, *args))
             y = pack(y, settings=setting_positions(y) if has_statics else ())
             refuse_escaping_tracers(y, "y", given)
             new = self._restore_types(packed, args, new)
+            if type(new) is not Unsettled and weak_positions(packed) and not totals_in(packed):
+                new = self._unless_it_has_totals(packed, args, new)
         if type(new) is Unsettled and jit_is_disabled():
             raise TypeError("the carry has to start wider")  # A Python loop would not stop.
         return new if type(new) is Unsettled else repack(new, packed), y, *rest
+
+    def _call_step(self, packed: PyTree, args: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+        def call(carry: PyTree) -> tuple[PyTree, ...]:
+            return self._step(snapshot(unpack(repack(carry, packed))), *[unpack(x) for x in args])
+
+        carry, totals = unpack(packed), totals_in(packed)
+        if not totals:
+            return call(carry)
+        usual = trace(lambda carry: call(in_lax_dtypes(carry, totals))[:2], carry).result
+        output = attempt(lambda: call(carry))
+        if isinstance(output, Failure):
+            raise cannot_widen(carry, totals) from output.error
+        new, y, *rest = output
+        return *with_other_types_kept(new, y, usual, totals), *rest
+
+    def _unless_it_has_totals(
+        self, packed: PyTree, args: tuple[PyTree, ...], new: PyTree
+    ) -> PyTree:
+        """Returns `new`, or a request to start again with the carry's totals in float32."""
+        types = _types_in(packed)
+        half = [i for i in weak_positions(packed) if is_half(types[i].dtype)]
+        totals = half_precision_totals(self._replay(packed, args), half) if half else {}
+        if not totals:
+            return new
+        wide = {i: dataclasses.replace(types[i], dtype=FLOAT32, weak_type=False) for i in totals}
+        return Unsettled(tuple((types | wide).items()), tuple(totals.items()))
 
     def _restore_types(self, packed: PyTree, args: tuple[PyTree, ...], new: PyTree) -> PyTree:
         carry = unpack(packed)
@@ -324,9 +370,7 @@ class _Body:
             drifts = comparison.drifts([c for c in comparison.changes if c.position in wider])
             hint = ", and is started wider"
             warn(DriftWarning(drift_message(self._guard.subject, drifts, replay(), hint), drifts))
-        static = static_leaves(packed)
-        types = {i: type_of(x) for i, x in enumerate(leaves) if i not in static and aval_of(x)}
-        return Unsettled(tuple((types | wider).items()))
+        return Unsettled(tuple((_types_in(packed) | wider).items()))
 
     def _replay(self, packed: PyTree, args: tuple[PyTree, ...]) -> Replay:
         """Describes this call so that it can be traced again, to find the line that drifts.
@@ -340,6 +384,12 @@ class _Body:
             return self._step(*[unpack(repack(tree, like)) for tree, like in pairs])[0]
 
         return Replay(step, tuple(unpack(tree) for tree in given), self._names)
+
+
+def _types_in(packed: PyTree) -> dict[int, LeafType]:
+    static = static_leaves(packed)
+    leaves = enumerate(jax.tree.leaves(unpack(packed)))
+    return {i: type_of(x) for i, x in leaves if i not in static and aval_of(x)}
 
 
 def _is_ref(leaf: Leaf) -> bool:

@@ -28,8 +28,9 @@ from .._pytrees.rules import (
     python_zero,
     refusal_of,
 )
-from .._pytrees.types import Kind, Leaf, LeafType, aval_of, is_half, type_of
+from .._pytrees.types import FLOAT32, Kind, Leaf, LeafType, aval_of, is_half, type_of
 from .._steps.calling import Step, StepCall
+from .._tracing.totals import totals_among
 from .._tracing.trace import Failure, Trace, try_trace
 from .._tracing.varying import letting_carry_vary
 
@@ -43,7 +44,8 @@ def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Ca
     """Widens `carry` as little as possible, until `step` returns it in the same types.
 
     Dtypes, weak types, shapes and varying axes are widened. A `None` or a missing dict key that the
-    step fills becomes zeros. The step is only traced, so nothing is computed.
+    step fills becomes zeros. A Python scalar that the step only adds to becomes float32 rather than
+    half-precision, in which it would stall. The step is only traced, so nothing is computed.
 
     Args:
         step: A function from `(carry, *args)` to the next carry.
@@ -157,6 +159,9 @@ def _targets(
     comparison: Comparison, traced: Trace, given: dict[KeyPath, Leaf]
 ) -> dict[KeyPath, LeafType]:
     wider = wider_dtypes(comparison, traced.literals)
+    changed = zip(comparison.changes, comparison.drifts(), strict=True)
+    narrowed = [d.keys for c, d in changed if c.before.weak_type and is_half(c.after.dtype)]
+    totals = totals_among(traced, narrowed)
     targets = {}
     for (position, before, after), drift in zip(
         comparison.changes, comparison.drifts(), strict=True
@@ -164,6 +169,8 @@ def _targets(
         target = wider.get(position, before)
         if before.dtype == after.dtype and not after.weak_type:
             target = dataclasses.replace(target, weak_type=False)
+        if drift.keys in totals:
+            target = dataclasses.replace(target, dtype=FLOAT32, weak_type=False)
         target = join_shapes(join_varying(target, after), after)
         if target != before:
             targets[drift.keys] = (

@@ -3,13 +3,18 @@
 import functools
 from typing import TypeVar, cast
 
+import jax
 from jaxtyping import PyTree
 
 from .._arguments import check_callable, check_choice, optional_flag
 from .._casting.enforce import OnDrift
+from .._casting.leaves import astype
+from .._compat import any_staged
 from .._pytrees.diff import compare
+from .._pytrees.types import FLOAT32, Kind, aval_of, is_half, kind_of
 from .._steps.calling import Step, StepCall, snapshot, with_references_of
 from .._steps.guard import CarryGuard
+from .totals import half_precision_totals, in_float32
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -24,7 +29,8 @@ def stabilize_step(
     """Wraps a step so that it returns a carry with the types that it was given.
 
     Use it with `jit`, or as the body of another library's loop. A leaf that comes in weakly typed
-    may still be promoted, as those loops expect. Start from `settle` to prevent that. Flax NNX
+    may still be promoted, as those loops expect. Start from `settle` to prevent that. One that is
+    only added to becomes float32 rather than half-precision, in which it would stall. Flax NNX
     objects keep their identity, and are updated in place.
 
     Args:
@@ -62,14 +68,28 @@ def stabilize_step(
 
     @functools.wraps(step, updated=())
     def stable_step(carry: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        before = snapshot(carry)
         call = StepCall(step, args, kwargs, has_aux)
+        carry = _with_strong_totals(call, carry)
+        before = snapshot(carry)
         new, aux = call(carry)
         comparison = compare(before, new, "carry")
         if comparison.changes or comparison.mismatches:
             began_weak = {c.position for c in comparison.changes if c.before.weak_type}
             repaired = guard.cast_back_or_promote(comparison, lambda: call.on(before), began_weak)
+            if any(c.before.weak_type and is_half(c.after.dtype) for c in comparison.changes):
+                totals = half_precision_totals(call.on(before), began_weak)
+                repaired = in_float32(repaired, totals)
             new = with_references_of(new, repaired)
         return (new, aux) if has_aux else new
 
     return cast(AnyStep, stable_step)
+
+
+def _with_strong_totals(call: StepCall, carry: PyTree) -> PyTree:
+    """A loop runs one trace on every step, and there a weak float would take each term's dtype."""
+    leaves, treedef = jax.tree.flatten(carry)
+    avals = {i: aval_of(leaf) for i, leaf in enumerate(leaves) if any_staged([leaf])}
+    weak = [i for i, x in avals.items() if x and x.weak_type and kind_of(x.dtype) == Kind.FLOAT]
+    totals = half_precision_totals(call.on(carry), weak) if weak else {}
+    strong = [astype(x, FLOAT32) if i in totals else x for i, x in enumerate(leaves)]
+    return with_references_of(carry, treedef.unflatten(strong)) if totals else carry

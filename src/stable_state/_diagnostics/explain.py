@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._arguments import check_callable
 from .._messages.errors import DriftError, Replay, with_causes
 from .._messages.formatting import (
     MOST_LISTED,
+    SUM_IN_FLOAT32,
     WATCH,
     Record,
     block,
@@ -19,12 +20,15 @@ from .._messages.formatting import (
     count,
     group,
     html_table,
+    join_truncated,
     leaf_line,
     site_lines,
 )
 from .._messages.sites import Site, refused_call
 from .._pytrees.diff import Drift, compare
+from .._pytrees.types import dtype_of, is_half
 from .._steps.calling import Step, StepCall
+from .._tracing.totals import totals_among
 from .._tracing.trace import Failure, Trace, try_trace
 
 _LEAVES_PER_FINDING = 3
@@ -60,10 +64,13 @@ class Explanation:
         records: One for each leaf that drifts, with `.drift`, `.cause`, `.remedy` and `.step`.
         refused: If a `lax` call inside the step raised, its `.function`, `.site`, `.reason` and
             `.remedy`. Otherwise `None`.
+        totals: The paths of the half-precision leaves that the step only adds to. They keep their
+            types, but may stall.
     """
 
     records: tuple[Record, ...]
     refused: RefusedCall | None = None
+    totals: tuple[str, ...] = ()
 
     @property
     def drifts(self) -> tuple[Drift, ...]:
@@ -91,6 +98,9 @@ class Explanation:
         blocks = [block(members, _LEAVES_PER_FINDING) for members in findings[:MOST_LISTED]]
         if len(findings) > MOST_LISTED:
             blocks.append(f"  ... and {len(findings) - MOST_LISTED:,} more findings in .findings")
+        if self.totals:
+            advice = [f"      {line}" for line in SUM_IN_FLOAT32.splitlines()]
+            blocks.append("\n".join([f"  {join_truncated(self.totals, 5)}", *advice]))
         return "\n\n".join([self._headline(findings), *blocks, *watch_hint(self.records)])
 
     def _repr_html_(self) -> str:
@@ -107,11 +117,13 @@ class Explanation:
             )
             for members in findings
         ]
+        if self.totals:
+            rows.append((str(len(self.totals)), join_truncated(self.totals, 5), "", SUM_IN_FLOAT32))
         return html_table(self._headline(findings), ("leaves", "change", "cause", "remedy"), rows)
 
     def _headline(self, findings: list[list[Record]]) -> str:
         if not findings:
-            return "nothing drifts"
+            return "nothing drifts" + (", but a total may stall" if self.totals else "")
         leaves = count(len(self), "leaf drifts", "leaves drift")
         return f"{leaves}, in {count(len(findings), 'finding', 'findings')}"
 
@@ -156,12 +168,15 @@ def two_steps(
     if isinstance(first, Failure):
         return _of_failure(first)
     records = _records(first, 1, set(), names, most_blamed)
+    totals = totals_among(first, [k for k, x in first.leaves.items() if is_half(dtype_of(x))])
+    records = [record._replace(is_total=record.drift.keys in totals) for record in records]
     second = try_trace(step, first.result, *(args if second_args is None else second_args))
     if isinstance(second, Failure):
         # If the step cannot even take its own output, the records say why.
         return Explanation(tuple(records)) if records else _of_failure(second)
     known = {record.drift.keys for record in records}
-    return Explanation((*records, *_records(second, 2, known, names, most_blamed)))
+    steady = tuple(names[0] + keystr(keys) for keys in totals if keys not in known)
+    return Explanation((*records, *_records(second, 2, known, names, most_blamed)), totals=steady)
 
 
 def watch_hint(records: Sequence[Record]) -> list[str]:

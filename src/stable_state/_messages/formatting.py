@@ -37,6 +37,10 @@ REGISTER = (
     "Register its class as a pytree (jax.tree_util.register_dataclass, a NamedTuple or an "
     "equinox.Module)"
 )
+SUM_IN_FLOAT32 = (
+    "the step only adds to it, and a sum in half precision stalls after a few hundred terms:\n"
+    "start it in float32, as with jnp.float32(0)"
+)
 _OPTIMIZER_ROOTS = ("state", "updates", "params", "grads")
 
 
@@ -48,15 +52,17 @@ class Record(NamedTuple):
         cause: The source lines and the operand that changed it, or `None` if they were not looked
             for.
         step: The step on which it changed, counted from 1.
+        is_total: Whether the step only adds to it, and makes it half-precision.
     """
 
     drift: Drift
     cause: Cause | None = None
     step: int = 1
+    is_total: bool = False
 
     @property
     def remedy(self) -> str:
-        return remedy(self.drift)
+        return SUM_IN_FLOAT32 if self.is_total else remedy(self.drift)
 
 
 def group(records: Sequence[Record]) -> list[list[Record]]:

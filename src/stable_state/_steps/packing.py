@@ -8,7 +8,11 @@ A "setting" is a Python number in one of Equinox's layers, such as a dropout rat
 branches on its value, so it must not be traced.
 """
 
+import dataclasses
+import enum
+import functools
 import inspect
+import types
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,11 +23,13 @@ from jaxtyping import PyTree
 
 from .._compat import PyTreeDef
 from .._pytrees.paths import containers, key_name
-from .._pytrees.types import Leaf, as_operand, aval_of, is_python_scalar, is_traceable
+from .._pytrees.types import DType, Leaf, as_operand, aval_of, is_python_scalar, is_traceable
+
+_CONSTANTS = type | types.ModuleType | enum.Enum | None
 
 
-class _Unhashable:
-    """Wraps a mutable value. It is equal only to itself, so JAX reuses no trace that holds it."""
+class _Mutable:
+    """Wraps a value that may change. It is equal only to itself, so JAX reuses no trace with it."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -36,12 +42,14 @@ class Layout(NamedTuple):
         statics: The position, class and value of each leaf that is not an array.
         weak: The positions of the leaves that were weakly typed at the start.
         weak_scalars: Those among them that were scalars.
+        totals: The position of each leaf that is summed in float32, and the dtype to return it in.
     """
 
     treedef: PyTreeDef
     statics: tuple[tuple[int, type, object], ...]
     weak: tuple[int, ...]
     weak_scalars: tuple[int, ...]
+    totals: tuple[tuple[int, DType], ...] = ()
 
 
 class Packed:
@@ -76,7 +84,7 @@ def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()
             or (settings and position in settings)
             or (operand is not leaf and not as_carry)
         ):
-            statics.append((position, type(leaf), _hashable(leaf)))
+            statics.append((position, type(leaf), _as_cache_key(leaf)))
             continue
         arrays.append(operand)
         if as_carry and aval is not None and aval.weak_type:
@@ -107,7 +115,7 @@ def unpack(packed: PyTree) -> PyTree:
 
 def static_leaves(packed: PyTree) -> dict[int, Leaf]:
     statics = packed.layout.statics if type(packed) is Packed else ()
-    return {i: value.value if type(value) is _Unhashable else value for i, _, value in statics}
+    return {i: value.value if type(value) is _Mutable else value for i, _, value in statics}
 
 
 def weak_positions(packed: PyTree) -> frozenset[int]:
@@ -118,12 +126,42 @@ def weak_scalar_positions(packed: PyTree) -> frozenset[int]:
     return frozenset(packed.layout.weak_scalars if type(packed) is Packed else ())
 
 
-def _hashable(value: object) -> object:
-    try:
-        hash(value)
-    except TypeError:
-        return _Unhashable(value)
-    return value
+def totals_in(packed: PyTree) -> dict[int, DType]:
+    return dict(packed.layout.totals if type(packed) is Packed else ())
+
+
+def with_totals(packed: PyTree, totals: tuple[tuple[int, DType], ...]) -> PyTree:
+    return Packed(packed.layout._replace(totals=totals), packed.arrays) if totals else packed
+
+
+def _as_cache_key(value: object) -> object:
+    return _Mutable(value) if _may_change(value) else value
+
+
+def _may_change(value: object) -> bool:
+    """Whether `value` could be changed in place, and still be equal to what it was."""
+    if inspect.ismethod(value):
+        return _may_change(value.__self__)
+    if isinstance(value, functools.partial):
+        return _may_change((value.func, *value.args, *value.keywords.values()))
+    if isinstance(value, tuple | frozenset):
+        return any(_may_change(item) for item in value)
+    if isinstance(value, _CONSTANTS) or inspect.isroutine(value):
+        return False
+    if callable(value) and _is_from_jax(value):
+        return False  # It is a function under one of JAX's transformations.
+    if type(value).__hash__ in (None, object.__hash__):
+        return True
+    if dataclasses.is_dataclass(value):
+        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        is_frozen = getattr(value, "__dataclass_params__").frozen  # noqa: B009
+        return not is_frozen or _may_change(tuple(fields))
+    # JAX's own objects with a hash, such as shardings, keep caches in their attributes.
+    return bool(getattr(value, "__dict__", None)) and not _is_from_jax(value)
+
+
+def _is_from_jax(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "numpy")
 
 
 def setting_positions(tree: PyTree, *, even_if_traced: bool = False) -> frozenset[int]:

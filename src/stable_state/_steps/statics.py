@@ -79,7 +79,7 @@ class Untouched:
     def __init__(self, **packed: PyTree) -> None:
         self._packed = packed
         self._contents = {
-            (root, position): [_Contents(x, _items(x)) for x in _reachable(leaf)]
+            (root, position): [_Contents(x, contents_of(x)) for x in _reachable(leaf)]
             for root, tree in packed.items()
             for position, leaf in static_leaves(tree).items()
         }
@@ -89,10 +89,10 @@ class Untouched:
 
     def check(self) -> None:
         for (root, position), contents in self._contents.items():
-            changed = [c for c in contents if not _same(c.items, _items(c.holder))]
+            changed = [c for c in contents if not has_contents(c.holder, c.items)]
             if changed:
-                for holder, items in changed:
-                    _restore(holder, items)
+                for holder, items in changed:  # No tracer may be left in the caller's objects.
+                    set_contents(holder, items)
                 reason = (
                     "is not a pytree, and was changed in place. That happens once, while JAX "
                     f"traces, and not when the program runs. {REGISTER}, and return the new value"
@@ -114,10 +114,10 @@ def _reachable(leaf: object) -> Iterator[Leaf]:
         if id(value) not in seen and not isinstance(value, str | int | float | None):
             seen[id(value)] = value
             yield value
-            pending.extend(() if isinstance(value, np.ndarray) else _items(value).values())
+            pending.extend(() if isinstance(value, np.ndarray) else contents_of(value).values())
 
 
-def _items(value: Leaf) -> dict[object, object]:
+def contents_of(value: Leaf) -> dict[object, object]:
     """Returns what `value` holds directly, unless it is a function or a standard library object."""
     if isinstance(value, dict):
         return dict(value)
@@ -150,21 +150,22 @@ def _is_record(value: object) -> bool:
     return module == "argparse" or owner(file) is not Owner.MACHINERY
 
 
-def _same(old: dict[object, object], new: dict[object, object]) -> bool:
+def has_contents(holder: Leaf, old: dict[object, object]) -> bool:
+    new = contents_of(holder)
+
     def same(a: object, b: object) -> bool:
         return a is b or (type(a) is type(b) and isinstance(a, str | int | float) and a == b)
 
     return old.keys() == new.keys() and all(same(old[key], new[key]) for key in old)
 
 
-def _restore(holder: Leaf, items: dict[object, object]) -> None:
-    """Undoes the body's change, so that no tracer is left in the caller's object."""
+def set_contents(holder: Leaf, items: dict[object, object]) -> None:
     if isinstance(holder, dict | set | list | collections.deque):
         holder.clear()
         fill = holder.update if isinstance(holder, dict | set) else holder.extend
         fill(items if isinstance(holder, dict) else items.values())  # pyright: ignore
     elif not isinstance(holder, np.ndarray):
-        for name in _items(holder).keys() - items.keys():
+        for name in contents_of(holder).keys() - items.keys():
             object.__delattr__(holder, str(name))
         for name, value in items.items():
             object.__setattr__(holder, str(name), value)
