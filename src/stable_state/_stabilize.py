@@ -144,7 +144,9 @@ def _layers(tx: Optimizer, options: Options, key: Key | None) -> KeepTypes | Low
     made = stabilized(tx)
     if made and options.settings == _DEFAULTS and not made.options.settings.is_stage:
         return inner  # The wrapper that `tx` already has chooses the precision.
-    return LowPrecision(inner, tx, KeepTypes(tx), options.settings, key, inner.dtypes_of_updates)
+    promoted = dataclasses.replace(inner, is_promoted=True)
+    probed = KeepTypes(tx, is_promoted=True)
+    return LowPrecision(inner, promoted, tx, probed, options.settings, key, inner.dtypes_of_updates)
 
 
 def _with_methods(tx: Optimizer, **methods: Callable[..., PyTree]) -> object:

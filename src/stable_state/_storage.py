@@ -1,5 +1,6 @@
-"""Pickles from version 0.1 refer to `StochasticState` by this module name, so it has to stay."""
+"""Pickles refer to these by this module's name, so it has to stay."""
 
+from ._formats.origins import with_origin
 from ._formats.states import StochasticState
 
-__all__ = ["StochasticState"]
+__all__ = ["StochasticState", "with_origin"]

@@ -83,7 +83,7 @@ def test_unconverted_state_works_or_is_told_to_convert(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in UNCHANGED if name != "3-8bit-alone"])
-def test_an_unchanged_layout_resumes_to_the_released_weights(name):
+def test_an_unchanged_layout_resumes_to_the_released_weights(name, noise_by_position):
     case = CASES[IDS.index(name)]
     if case.format == 1:
         for leaf, got in runs_1.advance(case.tx, case.unpickled(), seed=1)[0].items():
@@ -111,7 +111,7 @@ def test_the_oldest_pickles_name_a_module_that_is_still_there():
     assert isinstance(CASES[2].unpickled()[1], ss.StochasticState)
 
 
-def test_the_bits_of_the_noise():
+def test_the_bits_of_the_noise(noise_by_position):
     assert runs_1.rounding_bits() == FACTS["rounding"]
 
 

@@ -93,7 +93,7 @@ def test_leaves_global_settings_alone(x64):
 def test_shows_progress_when_slow(monkeypatch, capsys):
     monkeypatch.setattr("stable_state._diagnostics.audit._QUIET_SECONDS", 0)
     ss.audit(optax.identity(), jnp.ones(3))
-    assert "audit: 12/12" in capsys.readouterr().err
+    assert "audit: 13/13" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -111,5 +111,5 @@ def test_bad_input(call, message):
 
 def test_equal_rows_are_folded():
     report = ss.audit(optax.sgd(0.1), jnp.ones(3))
-    assert len(report.rows) == 12
-    assert str(report).splitlines()[:3] == ["state    mix", "stable   all 12 mixes", ""]
+    assert len(report.rows) == 13
+    assert str(report).splitlines()[:3] == ["state    mix", "stable   all 13 mixes", ""]

@@ -67,7 +67,10 @@ def test_from_float64(x64):
 
 def test_noise_is_independent():
     half = jnp.full((256, 256), 1 + ULP / 2)
-    first, second = rounded([half, half])
+    twice = optax.GradientTransformation(lambda w: (0 * w, 0 * w), lambda g, s, _: (g, (g, g)))
+    tx = ss.stabilize(twice, key=0, store=lambda *_: bf16)
+    first, second = tx.update(half, tx.init(half), half)[1].inner
+    assert_same_bits(first, rounded([half], key=0)[0])
     others = [second, rounded([half], steps=2)[0], rounded([half], key=1)[0], first.T]
     others += [jnp.roll(first, shift, axis) for shift in (1, 2, 16) for axis in (0, 1)]
     for other in others:

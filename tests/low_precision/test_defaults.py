@@ -275,4 +275,4 @@ def test_a_plain_float32_update_enters_few_modules():
     # Once any test has used `watch`, JAX calls its listener at every compile.
     files.discard(str(ROOT / "src/stable_state/_diagnostics/compilations.py"))
     ours = [file for file in files if file.startswith(str(ROOT / "src"))]
-    assert 4 <= len(ours) <= 12, ours
+    assert 4 <= len(ours) <= 15, ours

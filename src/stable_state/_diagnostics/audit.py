@@ -22,7 +22,7 @@ from .._stabilize import stabilize, stabilized
 from .._tracing.trace import Failure, trace, try_trace
 from .audit_report import Audit, Row, StabilizeKeywords, spell
 from .mixes import KEYWORD_SETS, MIXES, Keywords, Loss, Mix, as_given, state_drifts
-from .trial import Findings, Trial
+from .trial import Findings, Trial, spoiled_by_float16
 
 _QUIET_SECONDS = 3.0  # Progress is printed once an audit has taken this long.
 
@@ -120,6 +120,11 @@ class _Auditor:
         if tx is None:
             return row
         found = self._trial(tx, mix)
+        if mix.grads == jnp.float16 and row.verdict != "crashes":
+            spoiled = spoiled_by_float16(self._tx, self._params, mix, self._keywords)
+            found = found._replace(
+                wrong_updates=list(dict.fromkeys([*found.wrong_updates, *spoiled]))
+            )
         row = row._replace(
             stalls=_names("state", found.stalls),
             wrong_updates=_names("params", found.wrong_updates),

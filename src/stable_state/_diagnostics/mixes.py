@@ -61,6 +61,7 @@ MIXES = (
     Mix("f32", _f32, _f32, _f32),
     Mix("weak f32", None, _f32, _f32),
     Mix("f32, bf16 grads", _f32, _bf16, _bf16),
+    Mix("f32, f16 grads", _f32, _f16, _f32),
     Mix("bf16", _bf16, _bf16, _bf16),
     Mix("bf16, f32 loss", _bf16, _bf16, _f32),
     Mix("bf16, f32 grads", _bf16, _f32, _f32),

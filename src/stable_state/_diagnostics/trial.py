@@ -40,7 +40,7 @@ from .._pytrees.types import (
     is_inexact,
 )
 from .._stabilize import stabilize, stabilized
-from .._tracing.trace import Failure, trace, try_trace
+from .._tracing.trace import Failure, attempt, trace, try_trace
 from .._wrapping.closures import parts_of
 from .._wrapping.parameters import default_grads
 from .mixes import Keywords, Mix, extra_arguments, small_copy
@@ -215,19 +215,52 @@ class Trial:
         return [k for k in paths if k not in own or not _trains_as_well(own[k], exact[k])]
 
     def _update(self, tx: Optimizer, grads: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
-        """Calls `update`, with a quadratic loss whose gradient at the parameters is `grads`."""
-        params = self._params
+        return _update(tx, grads, state, self._params, self._mix, self._keywords)
 
-        def loss(other: PyTree) -> Array:
-            leaves = (jax.tree.leaves(default_grads(tree)) for tree in (other, params, grads))
-            terms = (
-                jnp.sum((_real(grad) + (_real(x) - _real(at)) / 2) * (_real(x) - _real(at)))
-                for x, at, grad in zip(*leaves, strict=True)
-            )
-            return sum(terms, jnp.ones((), FLOAT32))
 
-        extra = extra_arguments(self._keywords, loss, params, grads, self._mix)
-        return tx.update(grads, state, params, **extra)
+def spoiled_by_float16(
+    tx: Optimizer, params: PyTree, mix: Mix, keywords: Keywords
+) -> list[KeyPath]:
+    """Returns the paths whose updates change if the same gradients come in float16.
+
+    It tries gradients whose squares underflow in float16, and ones whose squares overflow.
+    """
+    params = small_copy(tx, params, mix)
+    like = mix.retyped_grads(params)
+
+    def updates(size: Array, dtype: type) -> PyTree:
+        grads = jax.tree.map(
+            lambda x: jnp.full(x.shape, size, dtype if is_half(x.dtype) else x.dtype), like
+        )
+        state = tx.init(params)
+        for _ in range(2):  # A warmup makes the first update zero.
+            result, state = _update(tx, grads, state, params, mix, keywords)
+        return result
+
+    def sums(size: Array) -> PyTree:
+        return jax.tree.map(_sums, updates(size, jnp.float16), updates(size, jnp.float32))
+
+    with jax.disable_jit(False):
+        found = attempt(lambda: [by_path(jax.jit(sums)(size)) for size in (2.0**-14, 2.0**9)])
+    if isinstance(found, Failure):
+        return []
+    return [k for k in found[0] if any(_is_off(each[k][None], 2**30) for each in found)]
+
+
+def _update(
+    tx: Optimizer, grads: PyTree, state: PyTree, params: PyTree, mix: Mix, keywords: Keywords
+) -> tuple[PyTree, PyTree]:
+    """Calls `update`, with a quadratic loss whose gradient at the parameters is `grads`."""
+
+    def loss(other: PyTree) -> Array:
+        leaves = (jax.tree.leaves(default_grads(tree)) for tree in (other, params, grads))
+        terms = (
+            jnp.sum((_real(grad) + (_real(x) - _real(at)) / 2) * (_real(x) - _real(at)))
+            for x, at, grad in zip(*leaves, strict=True)
+        )
+        return sum(terms, jnp.ones((), FLOAT32))
+
+    return tx.update(grads, state, params, **extra_arguments(keywords, loss, params, grads, mix))
 
 
 def storage_options(settings: Settings) -> dict[str, Any]:

@@ -114,7 +114,10 @@ def next_noise(noise: Noise) -> Noise:
 
 
 def streams(noise: Noise, numbers: Sequence[int]) -> list[Stream]:
-    """Returns an independent stream for each number.
+    """Returns a stream for each number. Streams with different numbers are independent.
+
+    A number stands for a leaf's role, such as a weight or a first moment, and not for its position.
+    So two copies of a tied weight get the same noise, and stay equal.
 
     Each number enters the program as a constant array. XLA would build a scalar or an index into
     each leaf's kernel, and then compile every kernel separately instead of sharing one.

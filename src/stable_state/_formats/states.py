@@ -1,14 +1,26 @@
 """The classes that wrap an optimizer's state.
 
-Saved checkpoints depend on the names and the order of their fields.
+Saved checkpoints depend on the names and the order of their fields, and pickles on their module.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optax
 from jaxtyping import PyTree
 
 from .rounding import Noise
+
+
+def _inner_field(state: "Wrapper", name: str) -> object:
+    """`MultiSteps.has_updated`, `schedule_free_eval_params` and jinns read fields by name."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(state.inner, name)
+
+
+# The methods of `tuple` would hide these two fields.
+_inner_count: Any = property(lambda state: _inner_field(state, "count"))
+_inner_index: Any = property(lambda state: _inner_field(state, "index"))
 
 
 class StochasticState(NamedTuple):
@@ -23,6 +35,11 @@ class StochasticState(NamedTuple):
 
     inner: optax.OptState
     noise: Noise
+
+    __module__ = "stable_state"
+    __getattr__ = _inner_field
+    count = _inner_count
+    index = _inner_index
 
 
 class PrecisionState(NamedTuple):
@@ -40,6 +57,11 @@ class PrecisionState(NamedTuple):
     inner: optax.OptState
     noise: Noise
     residuals: PyTree = None
+
+    __module__ = "stable_state"
+    __getattr__ = _inner_field
+    count = _inner_count
+    index = _inner_index
 
 
 class EightBitState(NamedTuple):
@@ -63,22 +85,13 @@ class EightBitState(NamedTuple):
     residuals: PyTree
     exponents: PyTree
 
+    __module__ = "stable_state"
+    __getattr__ = _inner_field
+    count = _inner_count
+    index = _inner_index
+
 
 Wrapper = StochasticState | PrecisionState | EightBitState
-
-
-def _inner_field(self: Wrapper, name: str) -> object:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(self.inner, name)
-
-
-# `MultiSteps.has_updated`, `schedule_free_eval_params` and jinns read the state's fields by name.
-for _wrapper in StochasticState, PrecisionState, EightBitState:
-    _wrapper.__module__ = "stable_state"  # Pickles refer to the class by this name.
-    setattr(_wrapper, "__getattr__", _inner_field)  # noqa: B010
-    for _name in "count", "index":  # The methods of `tuple` would hide these two fields.
-        setattr(_wrapper, _name, property(lambda self, name=_name: _inner_field(self, name)))
 
 
 def is_wrapper(node: object) -> bool:

@@ -113,10 +113,10 @@ def wrap(
     headers: Headers | None = None,
 ) -> Wrapper:
     """Builds a wrapper. If `headers` is given, it replaces the headers that the leaves have."""
-    if kind is StochasticState:
-        return StochasticState(stored, noise)
-    if kind is PrecisionState:
-        return PrecisionState(stored, noise, residuals)
+    if issubclass(kind, StochasticState):
+        return kind(stored, noise)
+    if issubclass(kind, PrecisionState):
+        return kind(stored, noise, residuals)
     leaves, treedef = jax.tree.flatten(stored, is_leaf=_has_own_bytes)
     inner = treedef.unflatten([array_of(leaf) for leaf in leaves])
     places, coded = coded_leaves(stored)
@@ -126,11 +126,11 @@ def wrap(
     if not any(_is_bytes(leaf) for leaf in leaves):
         # Orbax cannot save an empty array, so the checksum is there even if there are no codes.
         vector = jnp.concatenate([headers, checksum(headers, places)[..., None]], -1)
-        return EightBitState(inner, noise, residuals, vector)
+        return kind(inner, noise, residuals, vector)
     each = iter(unstack(headers, headers.ndim - 1))
     byte_arrays = [leaf for leaf in leaves if is_coded(leaf) or _is_bytes(leaf)]
     exponents = tuple(next(each) if is_coded(leaf) else None for leaf in byte_arrays)
-    return EightBitState(inner, noise, residuals, exponents)
+    return kind(inner, noise, residuals, exponents)
 
 
 def _own_headers(places: list[Place], coded: list[Coded], noise: Noise) -> Headers:
@@ -182,6 +182,14 @@ def without_wrappers(state: PyTree) -> PyTree:
     return jax.tree.map(opened, state, is_leaf=is_stored_leaf)
 
 
+def has_checksum(wrapper: EightBitState) -> bool:
+    """A tuple of exponents has none, and neither has the vector that format 3 saved."""
+    entries = jax.tree.leaves(wrapper.exponents, is_leaf=is_none)
+    if len(entries) != 1 or entries[0] is None or isinstance(wrapper.exponents, tuple | list):
+        return False
+    return isinstance(entries[0], Tracer) or bool(jnp.all(entries[0][..., -1] != 0))
+
+
 def _verified(vector: Headers, places: list[Place]) -> Headers:
     """Returns the headers in `state.exponents`, or empty ones if its checksum is wrong."""
     headers = jax.lax.slice_in_dim(vector, 0, len(places), axis=-1)
@@ -192,7 +200,8 @@ def _verified(vector: Headers, places: list[Place]) -> Headers:
         raise DriftError(
             f"state.exponents does not match the codes in {names}. Either it was changed, as by a "
             "pass through float32, or the leaves now have another order than when it was saved. "
-            f"Restore a checkpoint into the classes that saved it. {_EDIT_DECODED}"
+            "Restore a checkpoint into the classes that saved it, or give it to convert_state. "
+            f"{_EDIT_DECODED}"
         )
     return jnp.where(is_intact[..., None], headers, np.uint32(0))
 

@@ -30,7 +30,8 @@ from .._tracing.varying import carry_may_vary
 from .._wrapping.parameters import trainable
 from .call import Call, Result
 from .non_floats import NonFloats, gradients_without_state, showing_model
-from .retry import pinned_dtypes, run_update
+from .pinned import remember, traced_dtypes
+from .retry import run_update
 
 UpdatesLike = Literal["params", "grads"] | None
 
@@ -46,23 +47,24 @@ _WOULD_STALL = (
 class KeepTypes:
     """An optimizer whose `update` returns state of the types that it was given.
 
-    The attributes are the arguments of `stabilize` that have the same names.
+    The attributes are the arguments of `stabilize` that have the same names. With `is_promoted`,
+    the caller has widened the state, even where the optimizer pins a narrow dtype.
     """
 
     tx: Optimizer
     on_drift: OnDrift = "cast"
     updates_like: UpdatesLike = "params"
     check_values: bool | None = None
+    is_promoted: bool = False
 
     def init(self, params: PyTree) -> optax.OptState:
         floats = trainable(params)
         is_narrow = any(is_narrower(dtype_of(x), default_float()) for x in jax.tree.leaves(floats))
-        if is_narrow:  # The real call comes last, since an optimizer may keep what it is given.
-            pinned_dtypes(self.tx).learn(self.tx, params)
+        # The real call comes last, since an optimizer may keep what it is given.
+        pinned = traced_dtypes(self.tx, params) if is_narrow else None
         with contextlib.nullcontext() if floats is params else showing_model(self.tx, params):
             state = made_strong(self.tx.init(floats))
-        if not is_narrow:
-            pinned_dtypes(self.tx).note(jax.tree.leaves(state))
+        remember(self.tx, params, state, pinned)
         return shard_like_parameters(vary_beside(state, floats), floats)
 
     def update(
@@ -101,7 +103,7 @@ class KeepTypes:
 
     def _run(self, call: Call) -> tuple[Result, Call]:
         try:
-            return run_update(call, self.on_drift)
+            return run_update(call, self.on_drift, self.is_promoted)
         except (TypeError, ValueError) as error:
             if "smallest normal float16" in str(error):
                 error.add_note("stable_state: stabilize(tx, state_dtype=jnp.float32) fixes this.")

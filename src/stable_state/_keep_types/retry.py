@@ -5,76 +5,37 @@ Each attempt is traced before it is run, so that a failed one has no effect.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 import jax
-from jaxtyping import PyTree
 
 from .. import _compat
-from .._casting.enforce import OnDrift, promote, recast
+from .._casting.enforce import OnDrift, recast
 from .._messages.errors import DriftError, DriftWarning, drift_error, drift_message, warn
 from .._pytrees.diff import compare
+from .._pytrees.paths import Names, by_names
 from .._pytrees.types import (
     DType,
     Kind,
-    Leaf,
-    Optimizer,
-    aval_of,
     default_float,
-    dtype_of,
     is_narrower,
     kind_of,
 )
 from .._tracing.trace import Failure, attempt, try_trace
-from .._wrapping.cache import PerOptimizer
-from .._wrapping.parameters import trainable
 from .call import Call, Result
-from .non_floats import showing_model
+from .pinned import pinned_dtypes
 
 Run = Callable[[], Result]
 
 _PROMOTED = "the optimizer raises on this mix of dtypes, and would run with its inputs"
 
 
-@dataclasses.dataclass
-class PinnedDtypes:
-    """The dtypes of an optimizer's state on parameters of the default float type.
+def run_update(call: Call, on_drift: OnDrift, is_promoted: bool) -> tuple[Result, Call]:
+    """Returns the updates and the new state, and the call that gave them.
 
-    A narrower one, such as a `mu_dtype`, is pinned by the optimizer, and must not be promoted.
-
-    Attributes:
-        by_size: The dtype of each leaf, by the default float type and the number of leaves.
-        traced: The types of parameters for which `init` has been traced to find those.
+    If the caller has promoted the state, its dtypes no longer show which the optimizer pins.
     """
-
-    by_size: dict[tuple[DType, int], list[DType | None]] = dataclasses.field(default_factory=dict)
-    traced: set[object] = dataclasses.field(default_factory=set)
-
-    def note(self, leaves: Collection[Leaf]) -> None:
-        self.by_size[default_float(), len(leaves)] = [dtype_of(leaf) for leaf in leaves]
-
-    def learn(self, tx: Optimizer, params: PyTree) -> None:
-        """Traces `init` on promoted parameters, once for each type of parameters."""
-        leaves, treedef = jax.tree.flatten(params)
-        signature = treedef, tuple(aval_of(leaf) for leaf in leaves), default_float()
-        if signature in self.traced:
-            return
-        self.traced.add(signature)
-        with showing_model(tx, params):
-            traced = try_trace(lambda p: tx.init(promote(p, default_float())), trainable(params))
-        if not isinstance(traced, Failure):
-            self.note(traced.leaves.values())
-
-    def of(self, state: PyTree) -> list[DType | None] | None:
-        return self.by_size.get((default_float(), len(jax.tree.leaves(state))))
-
-
-pinned_dtypes = PerOptimizer(lambda _: PinnedDtypes()).of
-
-
-def run_update(call: Call, on_drift: OnDrift) -> tuple[Result, Call]:
-    """Returns the updates and the new state, and the call that gave them."""
-    dtypes = {*call.float_dtypes, *(pinned_dtypes(call.tx).of(call.state) or ())}
+    dtypes = {*call.float_dtypes, *(_pinned(call).values() if is_promoted else ())}
     if not any(is_narrower(dtype, default_float()) for dtype in dtypes):
         return call(), call
 
@@ -120,17 +81,19 @@ def _candidates(call: Call) -> Iterator[Call]:
 def _promoted_as_init_would(call: Call) -> Call:
     """Promotes the call, except for state whose dtype the optimizer pins."""
     wide = call.promoted(default_float())
-    pinned = pinned_dtypes(call.tx)
-    if not pinned.by_size:  # `init` has never been called, so tracing it is harmless.
-        pinned.learn(call.tx, call.non_floats.model)
-    dtypes = pinned.of(call.state)
-    if dtypes is None:
+    pinned = _pinned(call)
+    if not pinned:
         return wide
+    dtypes = [pinned.get(names) for names in by_names(call.state)]
 
     def choose(position: int, own: DType) -> DType | None:
         return dtypes[position] if kind_of(dtypes[position]) == kind_of(own) >= Kind.FLOAT else None
 
     return dataclasses.replace(wide, state=recast(call.state, choose))
+
+
+def _pinned(call: Call) -> dict[Names, DType | None]:
+    return pinned_dtypes(call.tx, call.non_floats.model, call.state)
 
 
 def _trace_apart(call: Call) -> Run | Failure:

@@ -6,6 +6,7 @@ from jaxtyping import PyTree
 
 from .._casting.placement import replicated_shardings, shard_like_parameters, vary_beside
 from .._formats.fields import Format, Place, field_name, with_places
+from .._formats.origins import Origin, with_origin
 from .._formats.rounding import Key, noise_from, start_noise
 from .._formats.storage import encode_new, wrap
 from .._formats.weights import zero_residuals
@@ -19,7 +20,7 @@ from .._wrapping.closures import Parts
 from .._wrapping.parameters import trainable
 from .plan import Plan
 from .promotion import showing_own_dtypes
-from .shards import partly_sharded_axes
+from .shards import partly_sharded_axes, types_show_shards
 
 
 def fresh_state(
@@ -39,7 +40,11 @@ def fresh_state(
         residuals = zero_residuals(floats, plan.protected, plan.residual_dtype)
         residuals = shard_like_parameters(vary_beside(residuals, floats), floats)
     state = wrap(plan.wrapper, stored, noise, residuals)
-    return state._replace(inner=shard_like_parameters(state.inner, floats))
+    state = state._replace(inner=shard_like_parameters(state.inner, floats))
+    origin = Origin.of(plan.model)
+    return with_origin(
+        state, origin._replace(shapes=frozenset()) if types_show_shards() else origin
+    )
 
 
 def _stored_state(inner: Optimizer, parts: Parts, plan: Plan, params: PyTree) -> PyTree:

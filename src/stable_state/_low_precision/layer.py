@@ -1,7 +1,9 @@
 """Decodes the state, promotes, calls the optimizer, rounds onto the weights, and encodes again."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,11 @@ from jaxtyping import PyTree
 
 from .._casting.enforce import floats_like, recast
 from .._casting.placement import in_memory_spaces, on_device
-from .._formats.eight_bit import decode
+from .._formats.eight_bit import ShardAxes, decode
 from .._formats.exponents import Groups, Headers, next_headers
 from .._formats.fields import Place, with_places
-from .._formats.rounding import Key, Noise, next_noise, streams
+from .._formats.origins import origin_of
+from .._formats.rounding import Key, Noise, Stream, next_noise, streams
 from .._formats.small_arrays import map_small_arrays
 from .._formats.states import Wrapper, residuals_of
 from .._formats.storage import (
@@ -28,7 +31,7 @@ from .._formats.storage import (
 from .._formats.weights import round_onto_weights, with_residuals
 from .._messages.formatting import spell_leaves
 from .._pytrees.diff import Choose
-from .._pytrees.paths import Names, by_names, counterparts, names_of
+from .._pytrees.paths import Names, by_ending, by_names, names_of
 from .._pytrees.types import (
     DType,
     Leaf,
@@ -40,10 +43,11 @@ from .._pytrees.types import (
 )
 from .._wrapping.extra_args import adapt_extra_args
 from .fresh_state import fresh_state
-from .hyperparameters import refuse_ruined_hyperparameters
-from .later_stages import refuse_later_stages
+from .models import model_of, model_of_update, trained
+from .outer_stages import check_outer_stages
+from .placeholder import is_placeholder, wrapped_like_mapped_state
 from .plan import Plan, Planner
-from .promotion import showing_own_dtypes
+from .promotion import in_dtypes_of_weights, showing_own_dtypes
 from .scheduling import one_parameter_at_a_time
 from .settings import Settings
 from .shards import shard_axes
@@ -59,6 +63,7 @@ class LowPrecision:
 
     Attributes:
         inner: An optimizer that returns its state in the types that it is given.
+        promoted: The same as `inner`, for inputs that have been promoted.
         bare: The user's optimizer, which `inner` calls.
         probed: The same as `inner`, but it warns of nothing, so it can be traced unnoticed.
         settings: What the user asked for.
@@ -68,6 +73,7 @@ class LowPrecision:
     """
 
     inner: Optimizer
+    promoted: Optimizer
     bare: Optimizer
     probed: Optimizer
     settings: Settings
@@ -75,19 +81,36 @@ class LowPrecision:
     dtypes_of_updates: Callable[[PyTree, PyTree, PyTree], Choose]
 
     def init(self, params: PyTree) -> optax.OptState:
-        plan = self._planner.for_init(params)
+        if is_placeholder(params):
+            return wrapped_like_mapped_state(self.inner.init(params), params, self.settings)
+        check_outer_stages(self.settings, params)
+        plan = self._planner.plan(params, model_of(params))
         if plan.promotion is None:
             return self.inner.init(params)
-        refuse_ruined_hyperparameters()
-        return fresh_state(self.inner, self._planner.parts, plan, self.key, params)
+        return fresh_state(self.promoted, self._planner.parts, plan, self.key, params)
 
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree = None, /, *args: object, **extra: PyTree
     ) -> Result:
         plan = self._plan(grads, state, params)
-        if plan is None:
-            return self.inner.update(grads, state, params, *args, **extra)
+        check_outer_stages(self.settings, grads if params is None else params, plan.protected)
+        wide_grads, extra = in_dtypes_of_weights(grads, extra, params, plan.model)
+        if plan.promotion is None:
+            updates, new = self.inner.update(wide_grads, state, params, *args, **extra)
+        else:
+            updates, new = self._update(plan, wide_grads, state, params, args, extra)
+        is_promoted = plan.promotion is not None or wide_grads is not grads
+        return self._narrowed(updates, grads, params) if is_promoted else updates, new
 
+    def _update(
+        self,
+        plan: Plan,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        args: tuple[object, ...],
+        extra: dict[str, PyTree],
+    ) -> Result:
         memory_spaces = offloaded(state)
         state = on_device(state)
         stored, headers = (state, None) if plan.wrapper is None else unwrap(state)
@@ -114,12 +137,14 @@ class LowPrecision:
             assert noise is not None
             protected = _protected(weights, plan)
             updates, residuals = round_onto_weights(updates, protected, residuals, noise)
-        updates = self._narrowed(updates, grads, params)
 
-        new = _encoded(new, stored, narrow, None if self.settings.rounding == "nearest" else noise)
+        rounds_to_nearest = noise is None or self.settings.rounding == "nearest"
+        drawn = [None] * len(narrow) if rounds_to_nearest else _streams(noise, narrow, plan)
+        new = _encoded(new, stored, narrow, drawn)
         if noise is not None:
             if headers is not None:
-                headers = _advanced(headers, new, noise, plan, _trained(grads, params))
+                axes = shard_axes(stored, origin_of(state), trained(grads, params))
+                headers = _advanced(headers, new, noise, axes)
             new = wrap(type(state), new, next_noise(noise), residuals, headers)
         return updates, in_memory_spaces(new, memory_spaces)
 
@@ -127,17 +152,15 @@ class LowPrecision:
     def _planner(self) -> Planner:
         return Planner(self.bare, self.probed, self.settings)
 
-    def _plan(self, grads: PyTree, state: PyTree, params: PyTree) -> Plan | None:
-        """Returns the plan, which the call must fit, or `None` if there is nothing to do."""
-        settings = self.settings
-        is_asked = settings.state_dtype or settings.store or settings.weights
-        evidence = jax.tree.leaves(state if params is None else params)
+    def _plan(self, grads: PyTree, state: PyTree, params: PyTree) -> Plan:
+        """Returns the plan, which the call must fit."""
+        evidence = jax.tree.leaves((grads, state) if params is None else params)
         is_wide = not any(is_half(dtype_of(leaf)) for leaf in evidence)
-        if is_wide and not is_asked and not isinstance(state, Wrapper):
-            return None
+        if is_wide and not self.settings.names_a_precision and not isinstance(state, Wrapper):
+            return Plan({})
 
-        trained = _trained(grads, params)
-        plan = self._planner.for_update(trained, dtypes_are_known=params is not None)
+        weights = trained(grads, params)
+        plan = self._planner.plan(weights, model_of_update(self.settings, grads, state, params))
         if plan.protected and params is None:
             names = spell_leaves("params", grads, plan.protected)
             raise ValueError(
@@ -145,10 +168,8 @@ class LowPrecision:
                 "round away unless stabilize rounds them onto the weights, so it needs them: call "
                 'update(grads, state, params). To accept the loss, pass weights="nearest"'
             )
-        check_wrapper(plan, self._planner.parts, state, trained)
-        if plan.protected:
-            refuse_later_stages(params, plan.protected)
-        return None if plan.promotion is None else plan
+        check_wrapper(plan, self._planner.parts, state, weights)
+        return plan
 
     def _call(
         self,
@@ -168,7 +189,7 @@ class LowPrecision:
         restore = (lambda tree: floats_like(tree, params)) if is_altered else None
         extra = adapt_extra_args(extra, grads, promotion, restore)
         with showing_own_dtypes(self._planner.parts, plan.model):
-            return self.inner.update(wide_grads, state, wide_params, *args, **extra)
+            return self.promoted.update(wide_grads, state, wide_params, *args, **extra)
 
     def _narrowed(self, updates: PyTree, grads: PyTree, params: PyTree) -> PyTree:
         """Undoes the promotion of the updates that have not been rounded onto a weight."""
@@ -179,17 +200,6 @@ class LowPrecision:
             return dtype if is_narrower(dtype, own) else None
 
         return recast(updates, choose)
-
-
-def _trained(grads: PyTree, params: PyTree) -> PyTree:
-    """Returns the parameters that have gradients, or the gradients if there are no parameters."""
-    if params is None:
-        return grads
-    leaves, treedef = jax.tree.flatten(params)
-    pairs = zip(leaves, counterparts(params, grads), strict=True)
-    # An unfiltered Equinox model also has leaves that are no arrays, such as functions.
-    kept = [None if grad is None and getattr(x, "ndim", 0) else x for x, grad in pairs]
-    return treedef.unflatten(kept)
 
 
 def _protected(tree: PyTree, plan: Plan) -> dict[Names, Leaf]:
@@ -210,9 +220,18 @@ def _decoded(stored: PyTree, narrow: NarrowLeaves, plan: Plan) -> PyTree:
     return treedef.unflatten(leaves)
 
 
-def _encoded(new: PyTree, stored: PyTree, narrow: NarrowLeaves, noise: Noise | None) -> PyTree:
-    """Returns `new` in the formats of `stored`. Without noise, it rounds to the nearest value."""
-    drawn = [None] * len(narrow) if noise is None else streams(noise, list(narrow))
+def _streams(noise: Noise, narrow: NarrowLeaves, plan: Plan) -> Sequence[Stream | None]:
+    """Numbers each parameter's leaves from 0, so that two copies of a tied weight round alike."""
+    parameters = {names: names for names in plan.model}
+    counters = collections.defaultdict(itertools.count)
+    owners = [by_ending(names_of(place.keys), parameters) for place, _ in narrow.values()]
+    return streams(noise, [next(counters[owner]) for owner in owners])
+
+
+def _encoded(
+    new: PyTree, stored: PyTree, narrow: NarrowLeaves, drawn: Sequence[Stream | None]
+) -> PyTree:
+    """Returns `new` in the formats of `stored`. A leaf with no stream rounds to the nearest."""
     treedef = jax.tree.structure(stored, is_stored_leaf)
     leaves = treedef.flatten_up_to(new)
     encoded = encode_like([leaves[i] for i in narrow], list(narrow.values()), drawn)
@@ -221,10 +240,7 @@ def _encoded(new: PyTree, stored: PyTree, narrow: NarrowLeaves, noise: Noise | N
     return treedef.unflatten(leaves)
 
 
-def _advanced(
-    headers: Headers, stored: PyTree, noise: Noise, plan: Plan, params: PyTree
-) -> Headers:
+def _advanced(headers: Headers, stored: PyTree, noise: Noise, axes: ShardAxes) -> Headers:
     places, coded = coded_leaves(stored)
     arrays = [leaf.codes for leaf in coded]
-    axes = shard_axes(plan, params, arrays, headers)
     return next_headers(headers, arrays, Groups.of(places, arrays), noise[..., 2], axes)

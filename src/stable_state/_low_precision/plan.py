@@ -1,21 +1,20 @@
 """Deciding how one set of parameters is trained: what is promoted, protected and narrowed.
 
-`init` makes the plan, and `update` looks it up. If the state was restored and `init` was never
-called, `update` makes it.
+A plan depends only on the optimizer, its settings and the types of the parameters. Making one takes
+several traces, so it is cached.
 """
 
 import dataclasses
-import math
 from collections.abc import Hashable
 
-import jax
 from jaxtyping import PyTree
 
 from .._formats.fields import Format
+from .._formats.origins import Model
 from .._formats.states import EightBitState, PrecisionState, StochasticState, Wrapper
 from .._messages.errors import DriftError, warn_precision
 from .._messages.formatting import join_truncated, spell_leaves, spell_paths
-from .._pytrees.paths import Names, by_names, names_of
+from .._pytrees.paths import Names, names_of
 from .._pytrees.types import (
     INT8,
     INT16,
@@ -23,15 +22,12 @@ from .._pytrees.types import (
     Optimizer,
     default_float,
     is_half,
-    is_inexact,
     is_narrower,
-    is_python_scalar,
-    type_of,
 )
 from .._wrapping.cache import PerOptimizer
 from .._wrapping.closures import Parts, parts_of
 from .probes import Probe
-from .promotion import Model, Promotion
+from .promotion import Promotion
 from .selection import Selection
 from .settings import Settings
 
@@ -47,7 +43,6 @@ class Plan:
         residual_dtype: The dtype of their residuals, if they have any.
         formats: The leaves of the state that are stored in another format than they are computed.
         wrapper: The class that holds the state, if it needs one.
-        is_from_init: Whether `init` saw these shapes. `update` may see only a shard of each.
     """
 
     model: Model
@@ -56,14 +51,9 @@ class Plan:
     residual_dtype: DType | None = None
     formats: dict[Names, Format] = dataclasses.field(default_factory=dict)
     wrapper: type[Wrapper] | None = None
-    is_from_init: bool = False
-
-    def was_made_for_more_than(self, model: Model) -> bool:
-        return self.is_from_init and _size(self.model) > _size(model)
 
 
-# Each optimizer's plans, by the settings and the parameters' types. The latest comes last.
-_plans = PerOptimizer[dict[tuple[Hashable, ...], Plan]](lambda _: {})
+_plans = PerOptimizer[dict[Hashable, Plan]](lambda _: {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,55 +73,19 @@ class Planner:
     def parts(self) -> Parts:
         return parts_of(self.bare)
 
-    def for_init(self, params: PyTree) -> Plan:
+    def plan(self, params: PyTree, model: Model) -> Plan:
+        """`model` gives the types of the floats, and `params` everything else."""
         plans = _plans.of(self.bare)
-        # `optax.tree_utils.tree_map_params` calls `init` on an empty placeholder, and must get the
-        # same containers as the real state has.
-        if type(params).__name__ == "_ParamsPlaceholder":
-            latest = self._remembered()[:1] or [self._make(params, {})]
-            return dataclasses.replace(latest[0], formats={})
-        model = model_of(params)
-        key = self._key(model)
-        plan = plans.pop(key, None) or self._make(params, model)
-        plans[key] = dataclasses.replace(plan, is_from_init=True)
-        return plans[key]
-
-    def for_update(self, params: PyTree, *, dtypes_are_known: bool) -> Plan:
-        """If `update` got no parameters, the gradients stand in, and their dtypes may differ."""
-        plans = _plans.of(self.bare)
-        model = model_of(params)
-        key = self._key(model)
-        if dtypes_are_known and key in plans:
-            return plans[key]
-        may_be_shards = bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-        def fits(plan: Plan) -> bool:
-            return plan.model.keys() == model.keys() and all(
-                (may_be_shards or plan.model[names].shape == x.shape)
-                and (not dtypes_are_known or plan.model[names].dtype == x.dtype)
-                for names, x in model.items()
-            )
-
-        found = [plan for plan in self._remembered() if fits(plan)]
-        if not found:
-            plans[key] = self._make(params, model)
-            return plans[key]
-        return next((plan for plan in found if _size(plan.model) == _size(model)), found[0])
-
-    def _remembered(self) -> list[Plan]:
-        """Returns the plans for these settings, from the latest to the earliest."""
-        plans = reversed(_plans.of(self.bare).items())
-        return [plan for key, plan in plans if key[:2] == (self.settings, default_float())]
-
-    def _key(self, model: Model) -> tuple[Hashable, ...]:
         types = tuple((names, x.shape, x.dtype) for names, x in model.items())
-        return self.settings, default_float(), types
+        key = self.settings, default_float(), types, self.parts.visible_structure(params)
+        if key not in plans:
+            plans[key] = self._make(params, model)
+        return plans[key]
 
     def _make(self, params: PyTree, model: Model) -> Plan:
         settings = self.settings
         half = frozenset(names for names, x in model.items() if is_half(x.dtype))
-        is_asked = bool(settings.state_dtype or settings.store or settings.names_a_protection)
-        if not is_asked and (not half or settings.weights == "nearest"):
+        if settings.accepts_rounding or not (half or settings.names_a_precision):
             return Plan(model)
 
         probe = Probe(self.probed, self.parts, params, model)
@@ -139,7 +93,7 @@ class Planner:
         if half:
             promotion = promotion._replace(frozen=half & probe.frozen_weights(promotion))
         trained = half - promotion.frozen
-        if not is_asked and not trained:
+        if not (trained or settings.names_a_precision):
             return Plan(model)
         if any(
             is_narrower(model[k].dtype, promotion.dtype) for k in model.keys() - promotion.frozen
@@ -184,18 +138,6 @@ class Planner:
         if protects or settings.names_a_protection:
             return PrecisionState
         return StochasticState if settings.narrows and settings.rounding != "nearest" else None
-
-
-def model_of(params: PyTree) -> Model:
-    floats = {
-        k: x for k, x in by_names(params).items() if is_inexact(x) and not is_python_scalar(x)
-    }
-    types = {names: type_of(leaf) for names, leaf in floats.items()}
-    return {names: jax.ShapeDtypeStruct(own.shape, own.dtype) for names, own in types.items()}
-
-
-def _size(model: Model) -> int:
-    return sum(math.prod(x.shape) for x in model.values())
 
 
 def _refuse_changes(changed: list[str], dtype: DType) -> None:

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, PyTree
 
 from .._formats.fields import Place, is_misled_by_noise, with_places
+from .._formats.origins import Model
 from .._formats.storage import is_in_nested_wrapper
 from .._pytrees.paths import Names, containers, names_of
 from .._pytrees.types import Leaf, Optimizer, is_inexact
@@ -15,7 +17,7 @@ from .._tracing.graph import Graph
 from .._tracing.trace import Failure, Trace, try_trace
 from .._wrapping.closures import Parts
 from .._wrapping.parameters import default_grads
-from .promotion import Model, Promotion, showing_own_dtypes
+from .promotion import Promotion, showing_own_dtypes
 from .selection import Preferences, Selection, select, weight_copies
 
 
@@ -38,8 +40,9 @@ class Probe:
         self._tx = tx
         self._parts = parts
         self._model = model
-        self._leaves, self._treedef = jax.tree.flatten(params)
-        self._floats = [leaf for leaf in self._leaves if is_inexact(leaf)]
+        items, self._treedef = jax.tree.flatten_with_path(params)
+        self._leaves = [leaf for _, leaf in items]
+        self._floats = [_typed_as(x, model.get(names_of(k))) for k, x in items if is_inexact(x)]
         # These are keyed by the promotion's frozen weights, or `None` if there is no promotion.
         self._inits: dict[object, Trace | Failure] = {}
         self._sources: dict[object, dict[KeyPath, Source] | None] = {}
@@ -93,9 +96,11 @@ class Probe:
 
     def _state(self, promotion: Promotion) -> list[tuple[Place, Leaf]]:
         traced = self._init(promotion)
-        if isinstance(traced, Failure):  # It needs the parameters' values.
-            return with_places(self._call_init(self._floats, promotion))
-        return list(zip(_places(traced), traced.leaves.values(), strict=True))
+        if not isinstance(traced, Failure):
+            return list(zip(_places(traced), traced.leaves.values(), strict=True))
+        with jax.ensure_compile_time_eval():  # It needs values, which `update` may not have.
+            floats = [jnp.ones(x.shape, x.dtype) if _lacks_values(x) else x for x in self._floats]
+            return with_places(self._call_init(floats, promotion))
 
     def _any_sources(self, promotion: Promotion) -> dict[KeyPath, Source] | None:
         """Some optimizers refuse half precision, so they are traced on promoted floats."""
@@ -162,6 +167,15 @@ class Probe:
             [next(values) if is_inexact(x) else x for x in self._leaves]
         )
         return params if promotion is None else promotion(params)
+
+
+def _typed_as(leaf: Leaf, like: jax.ShapeDtypeStruct | None) -> Leaf:
+    """A shard or a gradient may stand in for a parameter, and then only the model's type counts."""
+    return leaf if like is None or (like.shape, like.dtype) == (leaf.shape, leaf.dtype) else like
+
+
+def _lacks_values(leaf: Leaf) -> bool:
+    return isinstance(leaf, Tracer | jax.ShapeDtypeStruct)
 
 
 def _places(init: Trace) -> list[Place]:

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from .._casting.enforce import promote
+from .._casting.enforce import promote, recast, same_form
 from .._formats.fields import Place, with_places
+from .._formats.origins import Model
 from .._formats.storage import is_in_nested_wrapper
-from .._pytrees.paths import Names, names_of
-from .._pytrees.types import DType, Leaf
+from .._pytrees.paths import Names, by_names, counterparts, names_of
+from .._pytrees.types import DType, Kind, Leaf, dtype_of, is_half, kind_of
 from .._wrapping.closures import Parts
+from .._wrapping.extra_args import adapt_extra_args
 from .._wrapping.masks import showing_masks
-
-Model = dict[Names, jax.ShapeDtypeStruct]  # the float arrays among the parameters
+from .._wrapping.parameters import fast_weights
 
 
 class Promotion(NamedTuple):
@@ -47,6 +48,34 @@ class Promotion(NamedTuple):
         if weight is None or weight not in self.frozen:
             return False
         return self.model[weight].shape == getattr(leaf, "shape", None)
+
+
+def in_dtypes_of_weights(
+    grads: PyTree, extra: dict[str, PyTree], params: PyTree, model: Model
+) -> tuple[PyTree, dict[str, PyTree]]:
+    """Widens each half-precision gradient to its weight's dtype, in the extra arguments too.
+
+    Otherwise optax squares it in its own dtype, where float16 overflows and underflows. `model`
+    gives the dtypes if there are no parameters.
+    """
+    if not any(is_half(dtype_of(leaf)) for leaf in jax.tree.leaves(grads)):
+        return grads, extra
+    if params is None:
+        weights = [model.get(names) for names in by_names(grads)]
+    else:
+        weights = counterparts(grads, fast_weights(params))
+
+    def choose(position: int, own: DType) -> DType | None:
+        dtype = dtype_of(weights[position])
+        return (
+            dtype if is_half(own) and kind_of(dtype) == Kind.FLOAT and not is_half(dtype) else None
+        )
+
+    def widen(tree: PyTree) -> PyTree:
+        return recast(tree, choose) if same_form(tree, grads) else tree
+
+    wide = widen(grads)
+    return wide, extra if wide is grads else adapt_extra_args(extra, grads, widen, lambda p: p)
 
 
 def showing_own_dtypes(parts: Parts, model: Model) -> contextlib.AbstractContextManager[None]:

@@ -54,6 +54,15 @@ class Settings(NamedTuple):
         return self.weights in ("stochastic", "compensated")
 
     @property
+    def names_a_precision(self) -> bool:
+        return bool(self.state_dtype or self.store or self.names_a_protection)
+
+    @property
+    def accepts_rounding(self) -> bool:
+        """Whether the user has asked for optax's own half-precision arithmetic."""
+        return self.weights == "nearest" and not self.names_a_precision
+
+    @property
     def may_protect(self) -> bool:
         return self.weights != "nearest" and not self.is_stage
 

@@ -13,7 +13,7 @@ from .._pytrees.types import dtype_of, float_bits, is_half
 from .._wrapping.closures import Parts
 from .plan import Plan
 
-_CONVERT = "Convert it once: state = stable_state.convert_state(state, tx.init(params))"
+CONVERT = "Convert it once: state = stable_state.convert_state(state, tx.init(params))"
 _BITS = {"8bit": 8, "bfloat16": 16, "float32": 32}
 
 
@@ -65,11 +65,11 @@ def check_formats(plan: Plan, leaves: list[tuple[Place, Stored]]) -> None:
         raise _other_setting(join_truncated(narrower, 5))
     if wider:
         warn_precision(
-            f"this state is wider than was asked for: {join_truncated(wider, 5)}. {_CONVERT}"
+            f"this state is wider than was asked for: {join_truncated(wider, 5)}. {CONVERT}"
         )
 
 
 def _other_setting(difference: str) -> DriftError:
     return DriftError(
-        f"this state was made under another setting or release: {difference}. {_CONVERT}"
+        f"this state was made under another setting or release: {difference}. {CONVERT}"
     )

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PyTree
 
-from .._pytrees.types import Optimizer
+from .._pytrees.types import Optimizer, aval_of, is_inexact, is_python_scalar
 from .cache import PerOptimizer
 
 # A longer container holds data and not optimizers, so it is not searched.
@@ -57,6 +57,17 @@ class Parts:
                 visited[id(value)] = value
                 pending.extend(parts._visit(value))
         return parts
+
+    def visible_structure(self, params: PyTree) -> Hashable:
+        """Returns what the optimizer may learn from `params`, beyond the floats' paths and types.
+
+        A cache about the optimizer needs this in its key. optax's own code looks at nothing more.
+        """
+        if not self.masks and not self.has_foreign_code:
+            return None
+        leaves, treedef = jax.tree.flatten(params)
+        others = [x for x in leaves if not is_inexact(x) or is_python_scalar(x)]
+        return treedef, tuple(x if isinstance(x, str | int | float) else aval_of(x) for x in others)
 
     def _visit(self, value: Any) -> Iterable[Any]:
         """Notes what `value` is, and returns the objects in it that may lead to further parts."""

@@ -1,0 +1,158 @@
+"""`update` depends only on its arguments and the optimizer's settings."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec
+from support import EIGHT_BIT, assert_close, assert_same_bits, bf16, f16, f32, fixed_step, mesh_of
+
+import stable_state as ss
+
+OPTIMIZERS = {
+    "adam": lambda: optax.adam(0.01),
+    "pinned, in a cond": lambda: optax.apply_if_finite(optax.adam(0.01, mu_dtype=bf16), 2),
+    "masked by dtype": lambda: optax.masked(
+        optax.trace(0.9), lambda tree: jax.tree.map(lambda x: x.dtype != f16, tree)
+    ),
+}
+OPTIONS = [{}, EIGHT_BIT, {"state_dtype": bf16}, {"weights": "stochastic"}, {"state_dtype": f32}]
+DTYPES = st.sampled_from([f32, bf16, f16])
+
+
+def model(dtype, size=8):
+    return {"w": jnp.linspace(1, 2, size, dtype=dtype), "gain": jnp.ones(size)}
+
+
+def outcome(tx, grads, state, params):
+    """The program that `update` traces to, or its refusal."""
+    try:
+        return str(jax.make_jaxpr(lambda *args: tx.update(*args))(grads, state, params))
+    except (TypeError, ValueError) as error:
+        return type(error), str(error)
+
+
+@pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+@settings(max_examples=40)
+@given(
+    st.sampled_from(sorted(OPTIMIZERS)),
+    st.sampled_from(OPTIONS),
+    st.tuples(DTYPES, DTYPES, st.booleans()),
+    st.lists(st.tuples(DTYPES, st.sampled_from([8, 32]), st.booleans()), max_size=2),
+)
+def test_nothing_that_came_before_changes_an_update(name, options, call, earlier):
+    make = lambda: ss.stabilize(OPTIMIZERS[name](), **options)
+    dtype, grad_dtype, passes_params = call
+    params, tx = model(dtype), make()
+    state = jax.eval_shape(tx.init, params)
+    arguments = model(grad_dtype), state, params if passes_params else None
+    want = outcome(tx, *arguments)
+
+    for other_dtype, size, also_updates in earlier:
+        other = model(other_dtype, size)
+        other_state = jax.eval_shape(tx.init, other)
+        if also_updates:
+            outcome(tx, other, other_state, None)
+    assert outcome(tx, *arguments) == want
+    restored = pickle.loads(pickle.dumps(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state)))
+    assert outcome(make(), arguments[0], restored, arguments[2]) == want
+
+
+def test_a_restored_run_takes_the_same_steps_with_every_cache_cleared():
+    make = lambda: ss.stabilize(optax.adam(0.01), **EIGHT_BIT)
+    params, tx = model(bf16), make()
+    carry = jax.jit(fixed_step(tx, params))((params, tx.init(params)))
+    saved, want = pickle.dumps(carry), jax.jit(fixed_step(tx, params))(carry)
+    assert b"_formats" not in saved  # Those modules may be renamed.
+    jax.clear_caches()
+    assert_same_bits(jax.jit(fixed_step(make(), params))(pickle.loads(saved)), want)
+
+
+@pytest.mark.parametrize("options", [EIGHT_BIT, {"weights": "stochastic"}])
+def test_without_params_the_state_says_whether_they_are_needed(options):
+    tx = ss.stabilize(optax.adam(0.125), **options)
+    wide, narrow, update = tx.init(model(f32)), tx.init(model(bf16)), jax.jit(tx.update)
+    for grads in model(f32), model(bf16):
+        assert_close(update(grads, wide)[0]["w"], -0.125, rtol=0.01)
+        with pytest.raises(ValueError, match=r"params\['w'\].*update\(grads, state, params\)"):
+            update(grads, narrow)
+
+    unknown = type(wide).__base__(*wide)  # as an earlier release pickled it
+    with pytest.raises(ss.DriftError, match=r"params\['w'\].*convert_state"):
+        tx.update(model(f32), unknown)
+    assert_close(update(model(f32), ss.convert_state(unknown, wide))[0]["w"], -0.125, rtol=0.01)
+
+
+def test_a_state_matches_the_tree_of_a_resized_or_hand_built_one():
+    tx = ss.stabilize(optax.adam(0.1), **EIGHT_BIT)
+    small, large = tx.init(model(bf16)), tx.init(model(bf16, 32))
+    for other in large, ss.EightBitState(*large):
+        assert jax.tree.map(lambda a, b: b.size // a.size, small, other).inner[0].mu["w"] == 4
+    assert isinstance(small, ss.EightBitState)
+
+
+GRADS = jnp.array([1e-3, 1e-2, 1, 10])[:, None] * jnp.ones(256)
+
+
+def on_shards(update, state):
+    specs = jax.tree.map(lambda x: PartitionSpec("d") if x.ndim == 2 else PartitionSpec(), state)
+    run = lambda g, s: jax.lax.fori_loop(0, 30, lambda _, s: update(g, s, g)[1], s)
+    in_specs = PartitionSpec("d"), specs
+    mapped = jax.shard_map(run, mesh=mesh_of(), in_specs=in_specs, out_specs=specs, check_vma=False)
+    return ss.plain_state(jax.device_get(jax.jit(mapped)(GRADS, state))).trace.mean(1)
+
+
+def test_the_state_says_whether_unchecked_arrays_are_shards():
+    # The format depends on the size of the whole leaf, which no shard shows either.
+    store = lambda _, leaf: "8bit" if leaf.size > 256 else f32
+    make = lambda: ss.stabilize(optax.trace(0.5), store=store)
+    state = pickle.loads(pickle.dumps(make().init(GRADS)))
+    assert_close(on_shards(make().update, state), 2 * GRADS[:, 0], 0.03)
+
+
+def test_a_trace_for_whole_arrays_is_not_reused_for_shards():
+    tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
+    update, rows = jax.jit(tx.update), PartitionSpec("d")
+    alone = lambda g: update(g, tx.init(g), g)[0]
+    jax.eval_shape(
+        jax.shard_map(alone, mesh=mesh_of(), in_specs=rows, out_specs=rows, check_vma=False), GRADS
+    )
+    assert_close(on_shards(update, tx.init(GRADS)), 2 * GRADS[:, 0], 0.03)
+
+
+def test_a_state_that_cannot_say_so_is_refused_until_it_is_converted():
+    tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
+    old = ss.EightBitState(*tx.init(GRADS))
+    with pytest.raises(ss.DriftError, match=r"state.inner.trace are shards.*convert_state"):
+        on_shards(tx.update, old)
+    assert_close(on_shards(tx.update, ss.convert_state(old, tx.init(GRADS))), 2 * GRADS[:, 0], 0.03)
+
+
+@pytest.mark.parametrize("options", [{}, EIGHT_BIT, {"weights": "compensated"}])
+@pytest.mark.parametrize("dtype", [f32, bf16])
+def test_tree_map_params_needs_no_earlier_init(options, dtype):
+    make = lambda: optax.chain(optax.clip(1.0), ss.stabilize(optax.trace(0.9), **options))
+    state, tx = make().init(model(dtype)), make()
+    tx.init(model(bf16 if dtype == f32 else f32))
+    names = optax.tree_utils.tree_map_params(tx, lambda _: "parameter", state)
+    assert names[1].trace == {"w": "parameter", "gain": "parameter"}
+
+
+def test_models_that_differ_only_in_a_static_field_get_plans_of_their_own():
+    class Layer(eqx.Module):
+        w: jax.Array
+        is_frozen: bool = eqx.field(static=True)
+
+    def update(grads, state, params):
+        return jax.tree.map(jnp.zeros_like if params.is_frozen else lambda g: -g / 1024, grads), ()
+
+    tx = ss.stabilize(optax.GradientTransformation(lambda _: (), update))
+    tx.init(Layer(jnp.ones(4096, bf16), True))
+    layer = Layer(jnp.ones(4096, bf16), False)
+    assert_close(tx.update(layer, tx.init(layer), layer)[0].w.mean(dtype=f32), -1 / 1024, 0.2)
