@@ -6,6 +6,8 @@ gathered here so that a new release of JAX can be checked against one file.
 
 import contextlib
 import importlib
+import itertools
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
@@ -19,7 +21,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import DynamicJaxprTracer
-from jax.sharding import PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
 
 T = TypeVar("T")
@@ -185,6 +187,7 @@ def recompiles_with_profiles() -> bool:
 
 # Jaxprs
 
+_MACHINERY = tuple(os.path.dirname(file) + os.sep for file in (jax.__file__, __file__))
 # These primitives return the value of their operand, in another type or shape.
 COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "pvary", "reshard", "copy"}
 # These give zero if all their values are zero.
@@ -319,15 +322,60 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
+def is_ref(aval: object) -> bool:
+    return hasattr(aval, "inner_aval")
+
+
 def placement_in_type(aval: Any) -> Hashable:
     spec = partitions(aval.sharding.spec) if isinstance(aval, ShapedArray) else ()
     return spec if any(spec) else (), memory_space(aval)
 
 
+def shardings_of_call(eqn: JaxprEqn) -> tuple[list[Any], list[Any]] | None:
+    """Returns the shardings that a call gives its operands and its results, beyond their types.
+
+    It returns `None` if the call does more than a sharding constraint could.
+    """
+    params = eqn.params
+    if eqn.primitive.name not in ("jit", "pjit"):
+        return [], []
+    given = [s for s in params["in_shardings"] + params["out_shardings"] if isinstance(s, Sharding)]
+    is_plain = all(isinstance(s, NamedSharding) and s.memory_kind != "pinned_host" for s in given)
+    if not is_plain or any(params["in_layouts"] + params["out_layouts"]):
+        return None
+
+    def constraints(shardings: Sequence[Any]) -> list[Any]:
+        return [s if isinstance(s, Sharding) and s.mesh.auto_axes else None for s in shardings]
+
+    if any(s.mesh.auto_axes and s.mesh.explicit_axes for s in given):
+        return None
+    return constraints(params["in_shardings"]), constraints(params["out_shardings"])
+
+
+def called_from(eqn: JaxprEqn, call: JaxprEqn) -> JaxprEqn:
+    """Gives an equation of a call's body the names that it has under that call.
+
+    It gets the call's source line too, if its own is only JAX's, or that of an earlier caller.
+    """
+    own = eqn.source_info
+    name_stack = call.source_info.name_stack + own.name_stack
+    frames = own.traceback.frames if own.traceback else ()
+    inside = itertools.takewhile(lambda frame: not begins_a_trace(frame.function_name), frames)
+    has_line = any(not frame.file_name.startswith(_MACHINERY) for frame in inside)
+    traceback = own.traceback if has_line else call.source_info.traceback
+    return eqn.replace(source_info=own.replace(name_stack=name_stack, traceback=traceback))
+
+
+def without_names(eqn: JaxprEqn) -> JaxprEqn:
+    empty = source_info_util.NameStack()
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=empty))
+
+
 @contextlib.contextmanager
-def as_equation(eqn: JaxprEqn, traceback: Any) -> Iterator[None]:
+def as_equation(eqn: JaxprEqn) -> Iterator[None]:
     """Gives the operations in this block the names, the mesh and the other context of `eqn`."""
     name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    traceback = eqn.source_info.traceback
     with source_info_util.user_context(traceback, name_stack=name_stack), eqn.ctx.manager:
         yield
 

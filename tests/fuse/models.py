@@ -77,6 +77,44 @@ def of_equinox():
     return layers, lambda p, x: (lambda h, means: (h**2).mean() + means.sum())(*ss.scan(body, x, p))
 
 
+def listed(wrap=jax.checkpoint, layers=LAYERS):
+    """Layers in a Python loop, between an embedding and a head."""
+    body = wrap(lambda h, w: layer(h, w)[0])
+
+    def loss(p, x):
+        h = x[:1] + p["embed"][jnp.array([3])]
+        for weights in p["layers"]:
+            h = body(h, weights)
+        return ((h @ p.get("head", p["embed"]).T) ** 2).mean()
+
+    each = [jax.tree.map(lambda w: w[0], stack(2 * i, 1)) for i in range(layers)]
+    return {"embed": normal(20, 5, WIDTH), "layers": each, "head": normal(21, 5, WIDTH)}, loss
+
+
+def tied_and_shared():
+    params, loss = listed()
+    del params["head"]
+    return params, lambda p, x: loss(p | {"layers": [*p["layers"], p["layers"][-2]]}, x)
+
+
+def listed_under(transform):
+    params, loss = listed()
+    return params, transform(loss)
+
+
+def scanned_between_listed():
+    params, loss = listed()
+    return params | {"stack": stack(30, 2)}, lambda p, x: loss(p, lax.scan(layer, x, p["stack"])[0])
+
+
+LISTED = {
+    "listed": lambda: listed(lambda f: f),
+    "listed, remat": listed,
+    "tied and shared": tied_and_shared,
+    "listed in a jit": lambda: listed_under(jax.jit),
+    "listed in a checkpoint": lambda: listed_under(jax.checkpoint),
+    "listed and scanned": scanned_between_listed,
+}
 MODELS = {
     "plain": plain,
     "remat": lambda: plain(jax.checkpoint(layer)),
@@ -87,4 +125,5 @@ MODELS = {
     "dropout": with_dropout,
     "used outside": also_used_outside,
     "equinox": of_equinox,
+    **LISTED,
 }

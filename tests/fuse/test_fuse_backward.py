@@ -6,103 +6,37 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import AxisType, PartitionSpec
 from models import LAYERS, MODELS, WIDTH, X, layer, normal, plain, stack
+from steps import (
+    ADAM,
+    CLIPPED,
+    OPTIMIZERS,
+    assert_same_results,
+    assert_same_steps,
+    check,
+    norm,
+    passes,
+    run,
+    step_of,
+)
 from support import (
-    assert_close,
     assert_same_bits,
     bf16,
     collectives,
     f32,
     mesh_of,
     nbytes,
-    operations,
     put,
     recent_jax,
     recorded_warnings,
-    types,
     using,
 )
 
 import stable_state as ss
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_backward")
-
-ADAM = optax.adamw(1e-2, eps=1e-4)
-CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), ADAM)
-OPTIMIZERS = {
-    "adamw": ADAM,
-    "clipped": CLIPPED,
-    "momentum": optax.sgd(1e-3, 0.9),
-    "noisy": optax.chain(optax.add_noise(1e-3, 0.5, 0), optax.sgd(1e-3)),
-    "optimistic": optax.optimistic_gradient_descent(1e-3),
-    "lamb": optax.lamb(1e-2, eps=1e-4),
-    "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=4),
-    "novograd": optax.novograd(1e-2),
-    "prodigy": optax.contrib.prodigy(),
-    "skipping": optax.apply_if_finite(CLIPPED, 3),
-    "accumulating": optax.MultiSteps(CLIPPED, 2),
-    "schedule-free": optax.contrib.schedule_free_adamw(1e-2, warmup_steps=1, eps=1e-4),
-}
-if hasattr(optax.contrib, "MuonDimensionNumbers"):
-    _numbers = lambda x: optax.contrib.MuonDimensionNumbers(1, 2) if x.ndim == 3 else None
-    OPTIMIZERS["muon"] = optax.contrib.muon(
-        1e-2, muon_weight_dimension_numbers=lambda p: jax.tree.map(_numbers, p)
-    )
-
-
-def norm(tree):
-    return jnp.sqrt(sum(jnp.sum(x * x) for x in jax.tree.leaves(tree)))
-
-
-def step_of(tx, loss):
-    def step(params, state, x):
-        value, grads = jax.value_and_grad(loss)(params, x)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, {"loss": value, "norm": norm(grads)}
-
-    return step
-
-
-def run(step, tx, params, steps=3, x=X):
-    step = jax.jit(step)
-    state = tx.init(params)
-    for _ in range(steps):
-        params, state, logs = step(params, state, x)
-    return params, state, logs
-
-
-def assert_same_results(got, want, rtol=2e-3, atol=2e-5):
-    assert types(got) == types(want)
-    for a, b in zip(*(jax.tree.leaves(tree) for tree in (got, want)), strict=True):
-        if not jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
-            assert_close(a, b, rtol, atol)
-
-
-def check(model, tx):
-    params, loss = model
-    step = step_of(tx, loss)
-    assert_same_results(run(ss.fuse_backward(step), tx, params), run(step, tx, params))
-
-
-def passes(step, *args):
-    """How many loops over the layers the step runs."""
-    return operations(step, *args).count("scan")
-
-
-@pytest.mark.slow
-@settings(max_examples=20)
-@given(st.sampled_from(sorted(MODELS)), st.sampled_from(sorted(OPTIMIZERS)), st.booleans())
-def test_random_models_and_optimizers(model, optimizer, is_wrapped):
-    # Muon would take the layers for one side of its matrices. Prodigy's `vdot` flattens a
-    # gradient, which interleaves the layers, so that gradient is held whole.
-    if model == "axis 1" and optimizer in ("muon", "prodigy"):
-        optimizer = "lamb"
-    tx = OPTIMIZERS[optimizer]
-    check(MODELS[model](), ss.stabilize(tx) if is_wrapped else tx)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -423,17 +357,9 @@ def test_a_derivative_of_the_step_keeps_custom_rules_and_it_can_be_batched():
     assert_same_results(both(rates, ss.fuse_backward), both(rates, lambda step: step))
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda w, x: (x @ w).sum(),
-        lambda w, x: lax.scan(lambda h, row: (jnp.tanh(h @ w + row), None), x[0], x)[0].sum(),
-    ],
-    ids=["no scan", "a scan over time"],
-)
-def test_a_step_with_no_scanned_layers_says_why(loss):
-    with pytest.raises(ValueError, match="no gradient of scanned layers"):
-        run(ss.fuse_backward(step_of(ADAM, loss)), ADAM, jnp.ones((WIDTH, WIDTH)))
+def test_a_step_with_no_gradient_says_so():
+    with pytest.raises(ValueError, match="no gradient in this step"):
+        ss.fuse_backward(lambda w: w / 2)(X)
 
 
 @pytest.mark.slow
@@ -462,6 +388,7 @@ def test_fsdp_gives_the_same_results_and_moves_no_more_arrays(kind, name):
             for f in (ss.fuse_backward(step), step)
         ]
     assert_same_results(got, want, atol=1e-4)
+    assert_same_steps(params, got, want)
     assert got["w"].sharding.is_equivalent_to(want["w"].sharding, 3)
     gathers = [[result for kind, result in each if kind == "all-gather"] for each in moved]
     assert len(gathers[0]) <= len(gathers[1]), moved

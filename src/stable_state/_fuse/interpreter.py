@@ -1,4 +1,4 @@
-"""Running an analysed jaxpr, with as few passes over the layers as it allows.
+"""Running an analysed program, with as few passes over the layers as it allows.
 
 Equations outside the loops run as soon as their operands exist. When none can, a loop runs. If the
 loop cannot yet compute all its results, because some wait for a value from all layers, it computes
@@ -11,41 +11,25 @@ state. Nothing uses their whole results, so JAX removes them.
 
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 from jaxtyping import Array
 
-from .. import _compat
-from .analysis import Analysis, LayerLoop, value_of, variables
+from .._tracing.program import run_ready, value_of, variables
+from .analysis import Analysis, LayerLoop
 from .loops import run_loop
 
 
 def run_fused(analysis: Analysis, inputs: Sequence[Array]) -> list[Array]:
-    jaxpr = analysis.jaxpr
-    values: dict[Var, Array] = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-    pending = [eqn for eqn in jaxpr.eqns if eqn not in analysis.moved and eqn not in analysis.loops]
+    program = analysis.flow.program
+    values = program.values(inputs)
+    pending = [e for e in program.eqns if e not in analysis.moved and e not in analysis.loops]
     awaited = _awaited_by_loops(analysis)
     while True:
-        pending = _run_ready(pending, values)
-        if not pending and all(var in values for var in variables(jaxpr.outvars)):
-            return [value_of(atom, values) for atom in jaxpr.outvars]
+        pending = run_ready(pending, values)
+        if not pending and all(var in values for var in variables(program.outputs)):
+            return [value_of(atom, values) for atom in program.outputs]
         loop, results = _next_pass(analysis, values, awaited)
         values.update(run_loop(analysis, loop, results, values))
-
-
-def _run_ready(eqns: list[JaxprEqn], values: dict[Var, Array]) -> list[JaxprEqn]:
-    """Runs the equations whose operands exist, and returns the others."""
-    waiting = []
-    effect_waits = False  # Side effects keep their order.
-    for eqn in eqns:
-        has_effects = _compat.has_side_effects(eqn)
-        if (has_effects and effect_waits) or any(x not in values for x in variables(eqn.invars)):
-            waiting.append(eqn)
-            effect_waits = effect_waits or has_effects
-            continue
-        with _compat.as_equation(eqn, eqn.source_info.traceback):
-            results = _compat.bind(eqn, [value_of(atom, values) for atom in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return waiting
 
 
 def _next_pass(
@@ -75,7 +59,7 @@ def _next_pass(
 def _computable(analysis: Analysis, values: dict[Var, Array]) -> set[Var]:
     """Returns what the loops could compute in one pass from the values that exist."""
     found: set[Var] = set()
-    for eqn in analysis.jaxpr.eqns:
+    for eqn in analysis.flow.program.eqns:
         if eqn in analysis.loops:
             if all(var in values for var in variables(eqn.invars)):
                 found.update(eqn.outvars)
@@ -90,7 +74,7 @@ def _computable(analysis: Analysis, values: dict[Var, Array]) -> set[Var]:
 def _awaited_by_loops(analysis: Analysis) -> set[Var]:
     """Returns the values that have to exist whole before some pass over the layers can run."""
     awaited: set[Var] = set()
-    for eqn in reversed(analysis.jaxpr.eqns):
+    for eqn in reversed(analysis.flow.program.eqns):
         if eqn in analysis.moved:
             loop, _ = analysis.moved[eqn]
             awaited.update(x for x in variables(eqn.invars) if analysis.loop_of(x) is not loop)

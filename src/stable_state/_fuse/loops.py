@@ -7,6 +7,7 @@ Each stacked result is a buffer in the loop's carry. It starts as the input that
 that input's layers are read from the buffer, so XLA can work in place.
 """
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -14,13 +15,14 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var
 from jaxtyping import Array, Int
 
 from .._casting.leaves import convert
 from .._compat import in_default_layout
 from .._pytrees.types import FLOAT32, LeafType, from_aval, is_half, type_of
-from .analysis import Analysis, LayerLoop, value_of, variables
+from .._tracing.program import body_of, value_of
+from .analysis import Analysis, LayerLoop
 from .rules import REDUCTIONS, Split, apply_to_layer, split_of
 
 Index = Int[Array, ""]
@@ -44,13 +46,13 @@ def run_loop(
     analysis: Analysis, loop: LayerLoop, results: Sequence[Var], values: dict[Var, Array]
 ) -> dict[Var, Array]:
     """Computes these results of the loop. `values` has everything that exists whole."""
-    reduced = [
-        var for var in results if var not in analysis.layered and var not in loop.eqn.outvars
-    ]
+    own = set(loop.eqn.outvars)
+    reduced = [var for var in results if var not in analysis.layered and var not in own]
+    unstacked = {*reduced, *loop.carry}
     stacked = [
         Slice(var, analysis.layered[var].axis if var in analysis.layered else 0)
         for var in results
-        if var not in reduced and var not in loop.carry
+        if var not in unstacked
     ]
     body = _LayerBody(analysis, loop, values)
     body.prepare(stacked, reduced, needs_carry=any(var in loop.carry for var in results))
@@ -76,7 +78,7 @@ def run_loop(
             for buffer, result in zip(carry.buffers, stacked, strict=True)
         ]
         totals = [
-            REDUCTIONS[analysis.producers[var].primitive.name].combine(
+            REDUCTIONS[analysis.flow.producers[var].primitive.name].combine(
                 total, terms[var].astype(total.dtype)
             )
             for total, var in zip(carry.totals, reduced, strict=True)
@@ -93,7 +95,7 @@ def run_loop(
     start = _Carry(
         body.initial_carry(),
         buffers,
-        [_starting_total(analysis.producers[var]) for var in reduced],
+        [_starting_total(analysis.flow.producers[var]) for var in reduced],
         read_layers(buffers, last if reverse else 0),
     )
     layers = jnp.arange(loop.layers, dtype=jnp.int32)
@@ -128,7 +130,7 @@ class _LayerBody:
         """Walks back from the results, to find the equations and the slices that they need."""
         pending = list(stacked)
         for var in reduced:
-            eqn = self.analysis.producers[var]
+            eqn = self.analysis.flow.producers[var]
             pending += self._add(eqn, self.analysis.moved[eqn][1])
         if needs_carry:
             pending += self._add_scan()
@@ -138,7 +140,7 @@ class _LayerBody:
             if wanted in visited:
                 continue
             visited.add(wanted)
-            eqn = self.analysis.producers.get(wanted.var)
+            eqn = self.analysis.flow.producers.get(wanted.var)
             is_stacked_already = wanted.var in self.values and (
                 eqn in self.analysis.moved or eqn in self.analysis.loops
             )
@@ -174,12 +176,12 @@ class _LayerBody:
             return value_of(atom, self.values) if axis is None else slices[Slice(atom, axis)]
 
         terms = {}
-        for eqn in self.analysis.jaxpr.eqns:
+        for eqn in self.analysis.flow.program.eqns:
             if eqn is self.loop.eqn and self.runs_scan:
                 constants, _, stacks = self.loop.parts.split(eqn.invars)
                 rows = [lax.squeeze(operand(atom, 0), [0]) for atom in stacks]
                 constants = [value_of(atom, self.values) for atom in constants]
-                outputs = jaxpr_as_fun(eqn.params["jaxpr"])(*constants, *carry, *rows)
+                outputs = body_of(eqn.params["jaxpr"])(*constants, *carry, *rows)
                 carry = list(outputs[: len(carry)])
                 for var, row in zip(self.loop.stacks, outputs[len(carry) :], strict=True):
                     # Without a barrier, XLA may fuse the update into the product that gives the
@@ -188,21 +190,25 @@ class _LayerBody:
                     slices.setdefault(Slice(var, 0), lax.expand_dims(row, [0]))
             for split in self.splits.get(eqn, ()):
                 pairs = zip(eqn.invars, split.operands, strict=True)
-                result = apply_to_layer(
+                results = apply_to_layer(
                     eqn, split, [operand(*pair) for pair in pairs], layer, layers
                 )
-                if split.result is None:
-                    terms[eqn.outvars[0]] = result
-                else:
-                    slices[Slice(eqn.outvars[0], split.result)] = result
+                for var, result in zip(eqn.outvars, results, strict=True):
+                    if split.result is None:
+                        terms[var] = result
+                    else:
+                        slices[Slice(var, split.result)] = result
         return carry, slices, terms
 
     def _add(self, eqn: JaxprEqn, split: Split) -> list[Slice]:
-        self.splits.setdefault(eqn, []).append(split)
+        if split not in self.splits.setdefault(eqn, []):
+            self.splits[eqn].append(split)
         pairs = zip(eqn.invars, split.operands, strict=True)
         return [Slice(cast(Var, atom), axis) for atom, axis in pairs if axis is not None]
 
     def _add_scan(self) -> list[Slice]:
+        if self.runs_scan:
+            return []
         self.runs_scan = True
         _, _, stacks = self.loop.parts.split(self.loop.eqn.invars)
         return [Slice(cast(Var, var), 0) for var in stacks]
@@ -216,22 +222,24 @@ def _replaced_inputs(
     That is the nearest input of the same type that it is computed from, as the old momentum is for
     the new one. A wrong guess costs a copy, and changes no value.
     """
-    outputs = set(variables(analysis.jaxpr.outvars))
-    free = dict.fromkeys(read for read in reads if read.var not in analysis.producers)
-    candidates = []
-    for position, result in enumerate(stacked):
-        if result.var not in outputs:
-            continue
-        behind = analysis.inputs_behind(result.var)
-        for read in free:
-            if read.axis == result.axis and _type(read.var) == _type(result.var):
-                rank = behind.index(read.var) if read.var in behind else len(free)
-                candidates.append((rank, position, read))
+    free = collections.defaultdict(dict)
+    for read in reads:
+        if read.var not in analysis.flow.producers:
+            free[read.axis, _type(read.var)][read.var] = read
+    results = {i: result for i, result in enumerate(stacked) if result.var in analysis.results}
+    pools = {i: free[result.axis, _type(result.var)] for i, result in results.items()}
+    candidates = [
+        (rank, position, var)
+        for position, result in results.items()
+        for rank, var in enumerate(analysis.flow.inputs_behind(result.var))
+    ]
     replaced = {}
-    for _, position, read in sorted(candidates, key=lambda candidate: candidate[:2]):
-        if position not in replaced and read in free:
-            replaced[position] = read
-            del free[read]
+    for _, position, var in sorted(candidates, key=lambda candidate: candidate[:2]):
+        if position not in replaced and var in pools[position]:
+            replaced[position] = pools[position].pop(var)
+    for position, pool in pools.items():
+        if position not in replaced and pool:
+            replaced[position] = pool.pop(next(iter(pool)))
     return replaced
 
 

@@ -1,53 +1,78 @@
-"""`fuse_backward`, which updates each scanned layer inside the backward loop.
+"""`fuse_backward`, which updates each layer as soon as the backward pass reaches it.
 
-The step is traced, and its jaxpr goes through three stages:
+The step is traced, and its equations go through these stages:
 
-1. `inlining` removes the calls and branches, so that one list of equations remains.
-2. `analysis` finds the gradients that a backward `scan` stacks, and follows them through every
-   operation that `rules` can do a layer at a time.
-3. `interpreter` runs the other equations as they are, and `loops` runs those inside the `scan`.
+1. `opening` lays bare the path from each gradient to its update.
+2. For layers in a Python loop, `repeating` runs the backward pass again from the `cut`, if the
+   update waits for a value from all of them.
+3. For scanned layers, `analysis` follows each stacked gradient through every operation that `rules`
+   can do a layer at a time. `interpreter` runs the other equations as they are, and `loops` runs
+   those inside the `scan`.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr
-from jax.tree_util import keystr
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
+from .. import _compat
 from .._arguments import check_callable
-from .._compat import flax_nnx
-from .._steps.calling import is_nnx_object, positional_names
-from .analysis import analyse
-from .inlining import inlined
+from .._pytrees.types import aval_of
+from .._steps.calling import positional_names
+from .._tracing.program import Program, variables, within
+from .analysis import Analysis, analyse
+from .arguments import call_on_arrays
+from .cut import equations_to_repeat
+from .gradients import Flow, is_backward
 from .interpreter import run_fused
-from .reporting import warn_of_whole_gradients
+from .opening import with_passes_exposed, with_updates_exposed
+from .repeating import gates_of, with_passes
+from .reporting import (
+    Obstacle,
+    obstacles_in_scans,
+    obstacles_outside_scans,
+    warn_of_whole_gradients,
+)
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
+_WIDE = {"float64", "int64", "uint64", "complex128"}
+
 
 def fuse_backward(step: Step) -> Step:
-    """Rewrites a training step so that each scanned layer is updated inside the backward pass.
+    """Rewrites a training step so that each layer is updated inside the backward pass.
 
-    The gradient of the whole stack of layers then never exists. The results are those of `step`,
-    up to the order of sums. If the update needs a value from all layers, as clipping by the global
-    norm does, the backward pass runs twice.
+    The gradients of all layers then never exist together. The results are those of `step`, up to
+    the order of sums, and each side effect happens once. If the update needs a value from all
+    layers, as clipping by the global norm does, the backward pass runs twice. Where that would not
+    save memory, the step is left as it is.
 
-    Put it inside `jit`, and donate the weights and the optimizer's state. Flax NNX objects among
-    the arguments are updated in place.
+    Put it inside `jit`, and donate the weights and the optimizer's state. Flax NNX objects, dicts
+    and lists that the step changes are updated in place.
+
+    A gradient is held whole, with a warning, in these cases:
+
+    - An operation mixes the layers of a stack, as a sort does, or joins all gradients, as
+      `optax.flatten` does.
+    - The step scans over only a part of a stack, scans it twice, or stacks the layers itself.
+    - The backward pass has a side effect, or the update is in a `cond` that has one.
+    - The backward pass is inside another loop, a `cond` or `shard_map`. There, fuse the function
+      that the loop or `shard_map` calls, and accumulate over microbatches with `optax.MultiSteps`.
 
     Args:
         step: A function of any signature that takes a gradient and applies any optimizer. The
-            model has to `scan` over its layers.
+            model may run its layers in a Python loop or in a `scan`.
 
     Returns:
         A function with the same signature and results as `step`. If some gradient has to be held
-        whole, tracing it gives a `UserWarning` that names the parameter and the operation. If no
-        gradient comes from scanned layers, it raises `ValueError`.
+        whole, tracing it gives a `UserWarning` that names the parameter and the operation. If the
+        step takes no gradient, it raises `ValueError`.
 
     Raises:
         TypeError: If `step` is not callable.
@@ -64,95 +89,88 @@ def fuse_backward(step: Step) -> Step:
 
     @functools.wraps(step, updated=())
     def fused_step(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        if _compat.jit_is_disabled():  # There is no program to rewrite.
+            return step(*args, **kwargs)
         names = positional_names(step, len(args))
-        arguments = dict(zip(names, args, strict=True)) | kwargs
 
         def call(arguments: dict[str, PyTree]) -> PyTree:
             return step(*[arguments[name] for name in names], **{k: arguments[k] for k in kwargs})
 
-        if any(is_nnx_object(x) for x in jax.tree.leaves(arguments, is_nnx_object)):
-            return _call_with_objects(call, arguments)
-        return _call_fused(call, arguments)
+        return call_on_arrays(call, dict(zip(names, args, strict=True)) | kwargs, _run)
 
     return cast(Step, fused_step)
 
 
-def _call_with_objects(call: Callable[..., PyTree], arguments: dict[str, PyTree]) -> PyTree:
-    """Passes the state of Flax NNX objects in and out, as they cannot be changed in a new trace."""
-    nnx = flax_nnx()
-    assert nnx is not None
-    items, treedef = jax.tree.flatten_with_path(arguments, is_nnx_object)
-    leaves = {_spell(keys): leaf for keys, leaf in items}
-    objects = {name: leaf for name, leaf in leaves.items() if is_nnx_object(leaf)}
-    graph, state = nnx.split(objects)
-
-    def pure_call(inputs: dict[str, PyTree]) -> PyTree:
-        copies = nnx.merge(graph, type(state)({name: inputs[name] for name in state}))
-        output = call(treedef.unflatten([(inputs | copies)[name] for name in leaves]))
-        new_graph, new_state = nnx.split(copies)
-        if new_graph != graph:
-            raise ValueError(
-                "the step changes the attributes of an NNX object, and not only the values of its "
-                "variables. Make that change outside the function that you pass to fuse_backward"
-            )
-        original = {id(copies[name]): _Argument(name) for name in copies}
-        output = jax.tree.map(lambda x: original.get(id(x), x), output, is_leaf=is_nnx_object)
-        return output, new_state
-
-    inputs = {name: state.get(name) if name in objects else x for name, x in leaves.items()}
-    output, new_state = _call_fused(pure_call, inputs)
-    nnx.update(objects, new_state)
-    return jax.tree.map(lambda x: objects[x] if isinstance(x, _Argument) else x, output)
-
-
-class _Argument(str):
-    """The name of an NNX object that the step returns, which stands in for the caller's own."""
-
-
-def _call_fused(call: Callable[..., PyTree], arguments: dict[str, PyTree]) -> PyTree:
-    """Traces `call` on the arrays among its arguments. Other leaves pass through unchanged."""
-    items, treedef = jax.tree.flatten_with_path(arguments)
-    arrays = {i: leaf for i, (_, leaf) in enumerate(items) if _is_array(leaf)}
-    returned = []
-
-    def flat_call(*values: Array) -> list[Array]:
-        traced = dict(zip(arrays, values, strict=True))
-        output = call(treedef.unflatten([traced.get(i, x) for i, (_, x) in enumerate(items)]))
-        leaves, structure = jax.tree.flatten(output)
-        others = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
-        returned[:] = structure, others
-        return [leaf for leaf in leaves if _is_array(leaf)]
-
-    closed = jax.make_jaxpr(flat_call)(*arrays.values())
-    names = [_spell(items[i][0]) for i in arrays]
-    results = iter(_run(closed, list(arrays.values()), names))
-    structure, others = returned
-    positions = range(structure.num_leaves)
-    return structure.unflatten([others[i] if i in others else next(results) for i in positions])
-
-
 def _run(closed: ClosedJaxpr, arrays: list[Array], names: Sequence[str]) -> list[Array]:
     jaxpr = closed.jaxpr
+    if not any(is_backward(x) for eqn in jaxpr.eqns for x in (eqn, *within(eqn))):
+        raise ValueError(
+            "fuse_backward found no gradient in this step. Give it the whole step, from the call "
+            "of jax.grad to the new weights."
+        )
+    jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    whole = Program.of(jaxpr, closed.consts)
+    # A constant may be a tracer, which has to be differentiated. A Ref cannot be an argument.
+    constants = {var: x for var, x in whole.constants.items() if aval_of(x) is not None}
+    program = Program([*constants, *whole.inputs], whole.constants, whole.eqns, whole.outputs)
+    labels = ["a value that the step closes over"] * len(constants) + list(names)
+    inputs = [*constants.values(), *arrays]
 
-    def as_written(constants: list[Array], arrays: list[Array]) -> list[Array]:
-        return list(eval_jaxpr(jaxpr, constants, *arrays))
-
-    @jax.custom_jvp
-    def fused(constants: list[Array], arrays: list[Array]) -> list[Array]:
-        flat = inlined(jaxpr, constants, arrays)
-        labels = ["a value that the step closes over"] * len(constants) + list(names)
-        analysis = analyse(flat.jaxpr)
-        warn_of_whole_gradients(analysis, labels)
-        return run_fused(analysis, [*flat.consts, *constants, *arrays])
-
-    # Inlining loses custom derivatives, so a derivative of the step is taken of the original.
-    fused.defjvp(lambda primals, tangents: jax.jvp(as_written, primals, tangents))
-    return fused(list(closed.consts), arrays)
+    # The step may have entered 64-bit mode for some of its equations, and left it again.
+    with _compat.enable_x64(True) if _has_64_bits(program) else contextlib.nullcontext():
+        analysis, obstacles = _rewritten(program)
+        warn_of_whole_gradients(obstacles, dict(zip(program.inputs, labels, strict=True)))
+        if analysis is None:
+            return program(*inputs)
+        if _has_refs(analysis.flow.program):  # JAX allows none under a custom derivative.
+            return run_fused(analysis, [_without_derivative(x) for x in inputs])
+        fused = jax.custom_jvp(lambda *inputs: run_fused(analysis, inputs))
+        # Opening a call loses its custom derivative, so the original is differentiated.
+        fused.defjvp(lambda primals, tangents: jax.jvp(program, primals, tangents))
+        return fused(*inputs)
 
 
-def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != jax.dtypes.float0
+def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
+    """Returns the program to run, or `None` if rewriting it would save nothing."""
+    exposed = Flow.of(with_passes_exposed(program))
+    flow = Flow.of(with_updates_exposed(exposed.program, exposed.stacked_gradients))
+    gates = gates_of(flow)
+    repeated = equations_to_repeat(flow)
+    obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
+    if repeated and gates.by_pass and not gates.joins:
+        flow = Flow.of(with_passes(flow, repeated, gates))
+    elif not flow.stacked_gradients:
+        has_opened_a_branch = _branches(flow.program) < _branches(exposed.program)
+        if gates.joins or not repeated or not has_opened_a_branch:
+            return None, obstacles
+    analysis = analyse(flow)
+    return analysis, obstacles + obstacles_in_scans(analysis)
 
 
-def _spell(keys: jax.tree_util.KeyPath) -> str:
-    return f"{keys[0].key}{keystr(keys[1:])}"
+def _branches(program: Program) -> int:
+    eqns = (x for eqn in program.eqns for x in (eqn, *within(eqn)))
+    return sum(eqn.primitive.name == "cond" for eqn in eqns)
+
+
+def _has_refs(program: Program) -> bool:
+    operands = (var for eqn in program.eqns for var in variables(eqn.invars))
+    return any(_compat.is_ref(var.aval) for var in operands)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise TypeError(
+        "a fused step that uses a Ref cannot be differentiated, as its custom derivatives would be "
+        "lost. Differentiate the step without fuse_backward."
+    )
+
+
+def _has_64_bits(program: Program) -> bool:
+    eqns = (x for eqn in program.eqns for x in (eqn, *within(eqn)))
+    dtypes = {getattr(var.aval, "dtype", None) for eqn in eqns for var in eqn.outvars}
+    return any(isinstance(dtype, np.dtype) and dtype.name in _WIDE for dtype in dtypes)

@@ -1,0 +1,95 @@
+"""Choosing where a repeated backward pass starts, by the bytes that have to be held.
+
+Everything that is live at the cut is held until the last pass: saved activations, the cotangent,
+and the gradients that are already complete. A cut before the loss would hold the logits, and a cut
+after the layers would hold their gradients. The best one usually lies just below the head.
+"""
+
+import itertools
+from collections.abc import Collection
+
+from jax.extend.core import JaxprEqn, Var
+
+from .. import _compat
+from .._tracing.program import nbytes, variables
+from .gradients import Flow, stacks_of
+
+# These figures leave out what XLA fuses, so a smaller saving than this may not be real.
+_LEAST_SAVING = 0.1  # as a share of all gradients
+
+
+def equations_to_repeat(flow: Flow, *, after_effects: bool = True) -> list[JaxprEqn]:
+    """Returns the backward equations from the best cut on, or none if no cut saves memory."""
+    eqns = _last_backward_pass(flow)
+    loose = {var for var in flow.gradients if var not in flow.stacked_gradients}
+    unfused, working = _live_bytes(flow, eqns, loose)
+    most_unfused, most_working = (_running_maximum_from_end(each) for each in (unfused, working))
+    effects = [i for i, eqn in enumerate(eqns) if _compat.has_side_effects(eqn)]
+    first = effects[-1] + 1 if effects and after_effects else 0
+    cuts = range(max(first, 1), len(eqns))
+    if not cuts:
+        return []
+
+    cut = min(cuts, key=lambda i: unfused[i] + most_working[i])
+    repeated = [eqn for eqn in eqns[cut:] if _is_repeatable(eqn, flow)]
+    freed = sum(nbytes(var) for eqn in repeated for var in eqn.outvars if var in loose)
+    saving = most_unfused[cut] - unfused[cut] - most_working[cut]
+    total = sum(nbytes(var) for var in loose.union(flow.stacked_gradients))
+    # If most gradients are held anyway, the others may well be added to them, and take no memory.
+    frees_most = 2 * freed > sum(nbytes(var) for var in loose)
+    return repeated if frees_most and saving > _LEAST_SAVING * total else []
+
+
+def _last_backward_pass(flow: Flow) -> list[JaxprEqn]:
+    """Returns the last run of backward equations during which nothing else uses a gradient."""
+    derived: set[Var] = set()
+    runs: list[list[JaxprEqn]] = [[]]
+    for eqn in flow.program.eqns:
+        if eqn in flow.backward:
+            runs[-1].append(eqn)
+        elif derived.isdisjoint(variables(eqn.invars)):
+            continue
+        elif runs[-1]:
+            runs.append([])
+        derived.update(eqn.outvars)
+    return next((run for run in reversed(runs) if run), [])
+
+
+def _is_repeatable(eqn: JaxprEqn, flow: Flow) -> bool:
+    """`loops` repeats a scan over layers. A seed of the cotangent has to pass the barrier."""
+    is_seed = not any(flow.producers.get(var) in flow.backward for var in variables(eqn.invars))
+    return not is_seed and not any(var in flow.stacked_gradients for var in stacks_of(eqn))
+
+
+def _live_bytes(
+    flow: Flow, eqns: list[JaxprEqn], gradients: Collection[Var]
+) -> tuple[list[int], list[int]]:
+    """Returns the bytes that are live before each equation, and those that it works on.
+
+    The second leaves out the saved activations, and frees each gradient as soon as it is complete.
+    """
+    born = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
+    last_use = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
+    unfused = [0] * (len(eqns) + 2)
+    working = [0] * (len(eqns) + 2)
+    for var in born.keys() | last_use.keys():
+        producer = flow.producers.get(var)
+        if producer is None or var in flow.stacked_gradients or _is_filled_in(producer):
+            continue
+        start = born.get(var, -1)
+        end = max(last_use.get(var, start), start)
+        unfused[start + 1] += nbytes(var)
+        unfused[len(eqns) + 1 if var in gradients else end + 1] -= nbytes(var)
+        if var in born:
+            working[start] += nbytes(var)
+            working[end + 1] -= nbytes(var)
+    return list(itertools.accumulate(unfused))[:-1], list(itertools.accumulate(working))[:-1]
+
+
+def _is_filled_in(eqn: JaxprEqn) -> bool:
+    """XLA computes such an array inside the kernel that reads it."""
+    return not variables(eqn.invars) and eqn.primitive.name in ("broadcast_in_dim", "iota")
+
+
+def _running_maximum_from_end(values: list[int]) -> list[int]:
+    return list(itertools.accumulate(reversed(values), max))[::-1]
