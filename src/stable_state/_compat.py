@@ -19,7 +19,8 @@ from jax.core import AbstractValue, ShapedArray
 from jax.experimental.layout import with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
@@ -49,6 +50,8 @@ _Layout = _newest("jax.experimental.layout.DeviceLocalLayout", "jax.experimental
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
 _Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
 current_trace = _newest("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
+_jit_p = _newest("jax.extend.core.primitives.jit_p", "jax.extend.core.primitives.pjit_p")
+_Jitted = type(jax.jit(abs))
 _make_user_context = _newest("jax.make_user_context")
 
 # Types
@@ -201,6 +204,7 @@ CALLS = {
     "custom_vjp_call_jaxpr",
 }
 CHECKPOINTS = {"checkpoint", "remat2", "remat"}
+CALLBACKS = {"debug_callback", "debug_print", "io_callback", "pure_callback"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.
 CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
@@ -278,14 +282,20 @@ class JitOptions(NamedTuple):
     donated: tuple[int, ...]
     in_shardings: list[Sharding | None]
     out_shardings: list[Sharding | None]
+    keep_unused: bool
+    compiler_options: dict[str, Any]
 
 
 def options_of_jits(jaxpr: Jaxpr) -> JitOptions:
     """Reads the options of the `jit`s that take the jaxpr's inputs or give its outputs."""
     donated = set()
     shardings = {}
+    keep_unused = False
+    compiler_options = {}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in ("jit", "pjit"):
+            keep_unused |= eqn.params["keep_unused"]
+            compiler_options.update(eqn.params["compiler_options_kvs"])
             flags = zip(eqn.invars, eqn.params["donated_invars"], strict=True)
             donated.update(id(var) for var, is_donated in flags if is_donated)
             given = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
@@ -295,6 +305,63 @@ def options_of_jits(jaxpr: Jaxpr) -> JitOptions:
         tuple(i for i, var in enumerate(jaxpr.invars) if id(var) in donated),
         [shardings.get(id(var)) for var in jaxpr.invars],
         [shardings.get(id(var)) for var in jaxpr.outvars],
+        keep_unused,
+        compiler_options,
+    )
+
+
+def without_compiler_options(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Parts a `jax.jit` from its compiler options, with which older JAX cannot call it in a trace.
+
+    The function that is returned may flatten its results.
+    """
+    traced = function.trace(*args, **kwargs) if type(function) is _Jitted else None
+    params = getattr(traced, "_params", {})
+    if traced is None or not params.get("compiler_options_kvs"):
+        return function, {}
+
+    def call(*args: Any, **kwargs: Any) -> list[Array]:
+        # The static arguments are those that match none of the trace's inputs.
+        leaves = (
+            x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array | int | float)
+        )
+        operands = [
+            next(
+                x for x in leaves if (np.shape(x), jax.typeof(x).dtype) == (info.shape, info.dtype)
+            )
+            for info in jax.tree.leaves(traced.args_info)
+        ]
+        return _jit_p.bind(*traced._consts, *operands, **params | {"compiler_options_kvs": ()})
+
+    return call, dict(params["compiler_options_kvs"])
+
+
+def export_without_callbacks(step: jax.stages.Wrapped, callbacks: Iterable[Primitive]) -> Any:
+    """Returns a function that exports `step` for CUDA. An export cannot hold a Python callback.
+
+    So each is replaced by a barrier, which keeps its operands alive and hides its results.
+    """
+
+    def stand_in(context: Any, *operands: Any, **_: Any) -> list[Any]:
+        def results(*arrays: Array) -> list[Array]:
+            zeros = [jax.lax.full(aval.shape, 0, aval.dtype) for aval in context.avals_out]
+            flag = jax.lax.optimization_barrier(np.True_)
+            for x in jax.lax.optimization_barrier(arrays):
+                flag |= (x == x).all()
+            return [jax.lax.select(flag, x, jax.lax.full_like(x, 1)) for x in zeros]
+
+        plain = context.replace(tokens_in=mlir.TokenSet(), tokens_out=None)
+        context.set_tokens_out(context.tokens_in)
+        return mlir.lower_fun(results)(plain, *operands)
+
+    # The export is never saved, so its custom calls need not be stable between versions.
+    return jax.export.export(
+        step,
+        platforms=["cuda"],
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ALL")],
+        _override_lowering_rules=tuple((primitive, stand_in) for primitive in callbacks),
     )
 
 

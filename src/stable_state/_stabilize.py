@@ -21,7 +21,8 @@ from ._formats.rounding import Key, check_key
 from ._keep_types.layer import KeepTypes, UpdatesLike
 from ._low_precision.layer import LowPrecision
 from ._low_precision.settings import Rounding, Settings, StoreLike, Weights, parse_settings
-from ._pytrees.types import Optimizer
+from ._offload import with_staged_fetches
+from ._pytrees.types import Optimizer, offloaded
 
 Tx = TypeVar("Tx", bound=Optimizer)
 
@@ -129,7 +130,12 @@ def stabilize(
         *args: object,
         **extra_args: object,
     ) -> tuple[PyTree, optax.OptState]:
-        return _layers(tx, options, key).update(updates, state, params, *args, **extra_args)
+        def of_state(state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+            return _layers(tx, options, key).update(updates, state, params, *args, **extra_args)
+
+        return (
+            with_staged_fetches(of_state, state, updates) if offloaded(state) else of_state(state)
+        )
 
     vars(update)["stabilized"] = Stabilized(tx, options)
     return cast(Tx, _with_methods(tx, init=init, update=update))

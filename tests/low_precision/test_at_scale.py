@@ -18,6 +18,7 @@ from support import (
     mesh_of,
     nbytes,
     on_host,
+    operations,
     per_device,
     put,
     recent_jax,
@@ -125,6 +126,20 @@ def test_state_that_the_optimizer_offloads_itself_starts_on_the_host(state_dtype
     assert_close(new, 0.875 * w, atol=1e-5)
     arrays = [x for x in jax.tree.leaves((state, new_state)) if x.ndim == 2]
     assert {x.sharding.memory_kind for x in arrays} == {"pinned_host"}
+
+
+@recent_jax
+@pytest.mark.parametrize("options", [{}, PROTECTED["8bit-compensated"]])
+def test_offloaded_state_gives_the_same_bits_when_it_is_fetched_in_stages(options):
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))
+    tx = ss.stabilize(optax.apply_if_finite(clipped, 2), **options)
+    params = [jnp.full((2, 1 << 15), i, bf16) for i in (1, 2, 3)] + [jnp.ones(3, bf16)]
+    params = jax.device_put(params, jax.devices()[0])
+    step, state = jax.jit(fixed_step(tx, params)), tx.init(params)
+    got = step((params, on_host(state)))
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(got[1])} == {"pinned_host"}
+    assert_same_bits(jax.device_get(got), jax.device_get(step((params, state))))
+    assert "optimization_barrier" in operations(step, (params, on_host(state)))
 
 
 def test_the_seed_does_not_depend_on_the_sharding():

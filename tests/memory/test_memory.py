@@ -71,8 +71,33 @@ def test_it_says_whether_the_step_fits_and_escapes_names():
     assert "&lt;w&gt;" in small._repr_html_()
 
 
-def test_bad_input():
+def test_it_names_the_largest_temporary_on_this_machines_devices():
+    cube = lambda w: jnp.tanh(w @ w) @ w
+    memory = ss.memory(jax.jit(cube), jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
+    assert 0 <= sum(each.size for each in memory.largest) <= memory.temporary
+    assert {each.type for each in memory.largest} <= {"f32[1024,1024]"}
+
+
+def test_the_capacity_is_the_limit_and_not_what_is_in_use(monkeypatch):
+    statistics = {"bytes_limit": 3000, "bytes_in_use": 10, "peak_bytes_in_use": 20}
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: statistics)
+    memory = ss.memory(lambda w: -w, jnp.ones(250))
+    assert (memory.capacity, memory.fits) == (3000, True)
+
+
+def test_an_unused_argument_counts_only_if_jit_keeps_it():
+    first, w = (lambda w, unused: -w), jnp.ones(250)
+    assert ss.memory(jax.jit(first), w, unused=w).parts == {"w": 1000}
+    assert ss.memory(jax.jit(first, keep_unused=True), w, unused=w).arguments == 2000
+
+
+def test_bad_input(monkeypatch):
+    def no_plugin(*_, **__):
+        raise NotImplementedError
+
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", no_plugin)
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [])
     with pytest.raises(ImportError, match=r"pip install \".\[h100\]\""):
         ss.memory(jnp.negative, jnp.ones(2), on="H100")
-    with pytest.raises(ValueError, match="on must be 'H100' or None"):
+    with pytest.raises(ValueError, match="on must be 'A100' or 'H100' or 'H200' or None"):
         ss.memory(jnp.negative, jnp.ones(2), on="TPU")

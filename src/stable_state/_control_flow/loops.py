@@ -27,7 +27,7 @@ from .._pytrees.rules import (
     promote_types,
     refusal,
 )
-from .._pytrees.types import FLOAT32, Kind, Leaf, LeafType, aval_of, is_half, is_traceable, type_of
+from .._pytrees.types import FLOAT32, Kind, Leaf, LeafType, aval_of, is_half, is_ref, type_of
 from .._steps.calling import (
     Function,
     GetFunction,
@@ -351,7 +351,7 @@ class _Body:
         if not comparison.changes and not comparison.mismatches:
             return new
         leaves = jax.tree.leaves(carry)
-        if comparison.mismatches and any(_is_ref(x) for x in leaves + comparison.leaves):
+        if comparison.mismatches and any(is_ref(x) for x in leaves + comparison.leaves):
             return new  # `lax` explains a misused ref better than we can.
         replay = functools.partial(self._replay, packed, args)
         if self._on_drift == "widen":
@@ -390,10 +390,6 @@ def _types_in(packed: PyTree) -> dict[int, LeafType]:
     static = static_leaves(packed)
     leaves = enumerate(jax.tree.leaves(unpack(packed)))
     return {i: type_of(x) for i, x in leaves if i not in static and aval_of(x)}
-
-
-def _is_ref(leaf: Leaf) -> bool:
-    return aval_of(leaf) is None and is_traceable(leaf)
 
 
 def _lax_will_promote(

@@ -9,8 +9,7 @@ a barrier                it takes a stacked gradient               one barrier f
 """
 
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -19,38 +18,32 @@ from jaxtyping import Array
 from .. import _compat
 from .._formats.small_arrays import map_p
 from .._low_precision.scheduling import read_p
-from .._tracing.program import Program, body_of, nbytes, size, traced_like, variables, within
+from .._tracing.bodies import (
+    call_body,
+    is_short_loop,
+    may_run_untaken,
+    selected_body,
+    traced_body,
+    unrolled_body,
+)
+from .._tracing.program import Program, body_of, nbytes, size, variables, within
 from .gradients import Flow, is_backward, stacks_of
 
 # These only arrange work for a CPU, and would tie together leaves that belong in different loops.
 _OUR_PRIMITIVES = {read_p, map_p}
-_MOST_UNROLLED_STEPS = 32
-# A branch with one of these must run only if it is taken: it may never end, raise, or be very slow.
-_NEVER_SPECULATED = {
-    "while",
-    "pure_callback",
-    "ffi_call",
-    "cholesky",
-    "eig",
-    "eigh",
-    "lu",
-    "qr",
-    "schur",
-    "svd",
-}
 
 
 def with_passes_exposed(program: Program) -> Program:
     """Brings the scans and the backward pass to the top level."""
 
-    def call_body(eqn: JaxprEqn) -> Program | None:
+    def body_for(eqn: JaxprEqn) -> Program | None:
         if eqn.primitive.name not in _compat.CALLS:
             return None
         holds_a_pass = any(x.primitive.name == "scan" or is_backward(x) for x in within(eqn))
-        return _call(eqn) if holds_a_pass or is_backward(eqn) else None
+        return call_body(eqn) if holds_a_pass or is_backward(eqn) else None
 
     while True:
-        program = _with_stacks_forwarded(program.opened(call_body))
+        program = _with_stacks_forwarded(program.opened(body_for))
         flow = Flow.of(program)
         total = sum(nbytes(var) for var in flow.gradients)
         holding = {eqn for eqn in program.eqns if _holds_the_layers(eqn, flow, total)}
@@ -77,15 +70,15 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
         body = None
         if name in _compat.CALLS:
             holds_branch = gradients and any(x.primitive.name == "cond" for x in within(eqn))
-            body = _call(eqn) if is_on_path or holds_branch else None
+            body = call_body(eqn) if is_on_path or holds_branch else None
         elif eqn.primitive in _OUR_PRIMITIVES and is_on_path:
-            body = _traced(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
+            body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
         elif name == "cond" and not is_backward(eqn) and _is_a_cheap_update(eqn, gradients):
-            body = _traced(functools.partial(_selected, eqn), eqn)
-        elif name == "scan" and takes_stack and _is_short_loop(eqn) and not is_backward(eqn):
-            body = _traced(functools.partial(_unrolled, eqn), eqn)
+            body = selected_body(eqn)
+        elif name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
+            body = unrolled_body(eqn)
         elif name == "optimization_barrier" and takes_stack and len(eqn.invars) > 1:
-            body = _traced(lambda *xs: [lax.optimization_barrier(x) for x in xs], eqn)
+            body = traced_body(lambda *xs: [lax.optimization_barrier(x) for x in xs], eqn)
         if body is None:
             arrays = [var for var in eqn.outvars if size(var) > 1]
             from_stacks.update(arrays if takes_stack else ())
@@ -93,34 +86,6 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
         return body
 
     return program.opened(body_for).without_dead_code()
-
-
-def _traced(function: Callable[..., list[Array]], eqn: JaxprEqn) -> Program:
-    """Returns a function of the equation's operands as a program."""
-    with eqn.ctx.manager:
-        return traced_like(function, eqn.invars)
-
-
-def _call(eqn: JaxprEqn) -> Program | None:
-    """Returns the body of a call, with the shardings of a `jit` as constraints."""
-    closed = _compat.closed_callee_of(eqn)
-    shardings = _compat.shardings_of_call(eqn)
-    if closed is None or shardings is None:
-        return None
-    body = body_of(closed)
-    # On an explicit mesh, the shardings that a `jit` is given can change the types.
-    pairs = zip([*eqn.invars, *eqn.outvars], [*body.inputs, *body.outputs], strict=True)
-    placed = _compat.placement_in_type
-    if any(placed(outer.aval) != placed(inner.aval) for outer, inner in pairs):
-        return None
-    if not any(shardings[0] + shardings[1]):
-        return body
-
-    def constrained(arrays: Any, to: list[Any]) -> list[Array]:
-        pairs = zip(arrays, to, strict=True)
-        return [x if s is None else lax.with_sharding_constraint(x, s) for x, s in pairs]
-
-    return _traced(lambda *xs: constrained(body(*constrained(xs, shardings[0])), shardings[1]), eqn)
 
 
 def _holds_the_layers(eqn: JaxprEqn, flow: Flow, total: int) -> bool:
@@ -149,7 +114,7 @@ def _checkpoint(eqn: JaxprEqn, results: set[Var], flow: Flow) -> Program | None:
         pairs = zip(operands, is_weight, strict=True)
         return body_of(eqn.params["jaxpr"])(*[x if weight else next(held) for x, weight in pairs])
 
-    return _traced(body, eqn)
+    return traced_body(body, eqn)
 
 
 def _with_stacks_forwarded(program: Program) -> Program:
@@ -179,7 +144,7 @@ def _passed_through(body: Program) -> dict[int, int]:
     """Returns, for each output that is an input unchanged, the position of that input."""
     sources = {var: position for position, var in enumerate(body.inputs)}
     for eqn in body.eqns:
-        if eqn.primitive.name in _compat.CALLS | _compat.CHECKPOINTS and (inner := _call(eqn)):
+        if eqn.primitive.name in _compat.CALLS | _compat.CHECKPOINTS and (inner := call_body(eqn)):
             for result, operand in _passed_through(inner).items():
                 if isinstance(eqn.invars[operand], Var) and eqn.invars[operand] in sources:
                     sources[eqn.outvars[result]] = sources[eqn.invars[operand]]
@@ -191,41 +156,4 @@ def _is_a_cheap_update(eqn: JaxprEqn, gradients: list[Var]) -> bool:
     """Whether a `cond` computes arrays like its gradients, in branches that may run untaken."""
     if {size(var) for var in gradients}.isdisjoint(size(var) for var in eqn.outvars):
         return False
-    if _compat.has_side_effects(eqn) or eqn.params.get("branches_platforms") is not None:
-        return False
-    return not any(
-        inner.primitive.name in _NEVER_SPECULATED
-        or is_backward(inner)
-        or (inner.primitive.name == "scan" and not _is_short_loop(inner))
-        for inner in within(eqn)
-    )
-
-
-def _selected(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
-    branches = [body_of(branch)(*operands) for branch in eqn.params["branches"]]
-    return [
-        cases[0] if all(x is cases[0] for x in cases) else lax.select_n(index, *cases)
-        for cases in zip(*branches, strict=True)
-    ]
-
-
-def _is_short_loop(eqn: JaxprEqn) -> bool:
-    """Whether this `scan` repeats a few steps on whole arrays, and is no loop over layers."""
-    loop = _compat.loop_of(eqn)
-    assert loop is not None
-    _, carry, rows = loop.split(eqn.invars)
-    largest = max((size(atom) for atom in carry), default=0)
-    has_large_rows = any(size(atom) >= largest or len(atom.aval.shape) > 2 for atom in rows)
-    is_short = eqn.params["length"] <= _MOST_UNROLLED_STEPS
-    return is_short and not has_large_rows and not stacks_of(eqn)
-
-
-def _unrolled(eqn: JaxprEqn, *operands: Array) -> list[Array]:
-    loop = _compat.loop_of(eqn)
-    assert loop is not None
-    constants, carry, rows = loop.split(operands)
-    steps = range(eqn.params["length"])
-    for step in reversed(steps) if eqn.params["reverse"] else steps:
-        row = [lax.index_in_dim(x, step, keepdims=False) for x in rows]
-        carry = body_of(eqn.params["jaxpr"])(*constants, *carry, *row)
-    return carry
+    return may_run_untaken(eqn)

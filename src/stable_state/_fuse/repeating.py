@@ -64,6 +64,12 @@ def gates_of(flow: Flow) -> Gates:
         operands = [var for var in variables(eqn.invars) if var in known]
         if not operands or eqn in flow.backward or eqn.primitive is read_p:
             continue
+        if eqn.primitive.name == "optimization_barrier":  # It only orders its operands.
+            pairs = zip(eqn.invars, eqn.outvars, strict=True)
+            known.update(
+                (new, known[old]) for old, new in pairs if isinstance(old, Var) and old in known
+            )
+            continue
         number = max(known[var].first_pass for var in operands)
         small = [x for x in operands if size(x) <= most_kept and known[x].first_pass == number]
         own = _union(known[x].gradients for x in operands if size(x) > most_kept)

@@ -1,46 +1,61 @@
 """Compiling a step on abstract arguments, and dividing its memory between them."""
 
 import collections
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from .. import _compat
 from .._arguments import check_callable, check_choice
-from .._formats.fields import NESTING, Place, is_optax_state, with_places
+from .._formats.fields import NESTING, Place, is_optax_state
 from .._formats.states import Wrapper
 from .._pytrees.paths import name_of
-from .._pytrees.types import Leaf
-from .._steps.calling import positional_names
-from .h100 import CAPACITY, compile_for_h100s
-from .report import Memory
+from .._pytrees.types import type_of
+from .absent import compile_for_card, load_plugin, lowered_for
+from .buffers import live_at_peak
+from .cards import CARDS, memory_fraction
+from .flat_step import FlatStep
+from .report import Memory, worth_listing
 
 # An argument is pointed out if donating it would save this share of the peak.
 _LARGE_SHARE = 0.05
 
 
-def memory(step: Callable[..., Any], *args: PyTree, on: Literal["H100"] | None = None) -> Memory:
+def memory(
+    step: Callable[..., Any],
+    /,
+    *args: PyTree,
+    on: Literal["A100", "H100", "H200"] | None = None,
+    **kwargs: PyTree,
+) -> Memory:
     """Compiles a step, and reports the memory that it will take on one device. Nothing is run.
 
+    The plan leaves out whatever else the program keeps on the device, and fragmentation. As in
+    `jit`, an argument that the step does not use counts only with `keep_unused=True`. A CPU's plan
+    says little about a GPU's.
+
     Args:
-        step: Any function. If it is jitted, by JAX, Equinox or Flax, it keeps its donation and its
-            shardings.
+        step: Any function. If it is jitted, by JAX, Equinox or Flax, it keeps its donation, its
+            shardings and its other options.
         *args: Its arguments. They may be `ShapeDtypeStruct`s, with shardings.
-        on: `"H100"` compiles for H100 GPUs with 80 GB, on a mesh of the same shape as the
-            arguments', which may be an `AbstractMesh`. It needs the `h100` extra, and no GPU. By
-            default it compiles for the devices that the arguments are on.
+        on: `"A100"` (80 GB), `"H100"` or `"H200"` compiles for those GPUs, on a mesh of the same
+            shape as the arguments', which may be an `AbstractMesh`. It needs the `h100` extra, and
+            no GPU. By default it compiles for the devices that the arguments are on.
+        **kwargs: The step's keyword arguments.
 
     Returns:
         A `Memory`, which prints as a table.
 
     Raises:
-        ImportError: If `on="H100"`, and JAX's CUDA plugin is not installed.
-        ValueError: If `on` is anything else.
+        ImportError: If `on` is given, and JAX's CUDA plugin, or cuDNN for a step that uses it, is
+            not installed.
+        ValueError: If `on` is anything else, or the step closes over a Ref.
 
     Examples:
         >>> import jax
@@ -49,68 +64,69 @@ def memory(step: Callable[..., Any], *args: PyTree, on: Literal["H100"] | None =
         4000000
     """
     check_callable("step", step)
-    check_choice("on", on, "H100", None)
-    places = {i: place for i, (place, x) in enumerate(with_places(args)) if _is_array(x)}
-    leaves, treedef = jax.tree.flatten(args)
-    arrays = [_abstract(leaves[position]) for position in places]
-
-    def flat_step(*values: Array) -> list[Array]:
-        traced = dict(zip(places, values, strict=True))
-        arguments = treedef.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
-        outputs = jax.tree.leaves(step(*arguments))
-        # What a step writes into a Flax NNX object is an output too.
-        known = {id(x) for x in (*values, *outputs)}
-        outputs += [x for x in jax.tree.leaves(arguments) if id(x) not in known]
-        return [x for x in outputs if isinstance(x, jax.Array)]
-
-    options = _compat.options_of_jits(jax.jit(flat_step).trace(*arrays).jaxpr.jaxpr)
-    pairs = zip(arrays, options.in_shardings, strict=True)
-    arrays = [x if sharding is None else x.update(sharding=sharding) for x, sharding in pairs]
-    jitted = jax.jit(flat_step, donate_argnums=options.donated, out_shardings=options.out_shardings)
-    if on is None:
-        compiled = jitted.lower(*arrays).compile()
-    else:
-        compiled = compile_for_h100s(jitted, arrays, options.donated)
+    check_choice("on", on, *CARDS, None)
+    if on is not None:
+        load_plugin()
+    with _explaining_cudnn():
+        flat = FlatStep.of(step, args, kwargs)
+    with tempfile.TemporaryDirectory() as folder:
+        options = flat.options.compiler_options | {
+            "xla_dump_to": folder,
+            "xla_dump_hlo_as_text": True,
+        }
+        if on is None:
+            compiled = flat.jitted.lower(*flat.arrays).compile(options)
+        else:
+            compiled = compile_for_card(lowered_for(CARDS[on], flat), options)
+        buffers = live_at_peak(Path(folder))
 
     plan: Any = compiled.memory_analysis()
-    new_outputs = plan.output_size_in_bytes - plan.alias_size_in_bytes
-    peak = plan.argument_size_in_bytes + plan.temp_size_in_bytes + new_outputs
     shardings, _ = compiled.input_shardings
-    sizes = [_bytes_on_a_device(x, s) for x, s in zip(arrays, shardings, strict=True)]
-    names = positional_names(step, len(args))
+    sizes = [_bytes_on_a_device(x, s) for x, s in zip(flat.arrays, shardings, strict=True)]
+    on_host = [type_of(x).memory_space != "device" for x in flat.arrays]
+    replaceable = _replaceable(flat.arrays, flat.options.donated, flat.outputs)
     parts: collections.Counter[str] = collections.Counter()
     wasted: collections.Counter[str] = collections.Counter()
-    replaceable = _replaceable(arrays, options.donated, jax.eval_shape(flat_step, *arrays))
-    for position, (place, size) in enumerate(zip(places.values(), sizes, strict=True)):
-        argument = names[place.keys[0].idx]
-        parts[".".join([argument, *_fields(place)])] += size
-        wasted[argument] += size * (position in replaceable)
+    for position, (argument, place) in enumerate(flat.places):
+        if not on_host[position]:
+            parts[".".join([argument, *_fields(place)])] += sizes[position]
+            wasted[argument] += sizes[position] * (position in replaceable)
+
+    new_outputs = plan.output_size_in_bytes - plan.alias_size_in_bytes
+    peak = plan.argument_size_in_bytes + flat.constants + plan.temp_size_in_bytes + new_outputs
+    host_outputs = plan.host_output_size_in_bytes - plan.host_alias_size_in_bytes
+    capacity, card = _limits(shardings) if on is None else _limits_of_card(on)
     return Memory(
         peak=peak,
         arguments=plan.argument_size_in_bytes,
+        constants=flat.constants,
         temporary=plan.temp_size_in_bytes,
+        host=plan.host_argument_size_in_bytes + plan.host_temp_size_in_bytes + host_outputs,
         parts=dict(+parts),
+        largest=worth_listing(buffers, peak),
         not_donated=tuple(name for name, size in wasted.items() if size > _LARGE_SHARE * peak),
-        capacity=CAPACITY if on else _capacity(shardings),
+        capacity=capacity,
+        card=card,
         compiled=compiled,
     )
 
 
-def _is_array(leaf: Leaf) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-
-
-def _abstract(x: Leaf) -> jax.ShapeDtypeStruct:
-    if isinstance(x, jax.ShapeDtypeStruct):
-        return x
-    own = jax.typeof(x)
-    sharding = x.sharding if getattr(x, "committed", False) else None
-    return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type, sharding=sharding)
+@contextlib.contextmanager
+def _explaining_cudnn() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "cuDNN is not detected" not in str(error):
+            raise
+        raise ImportError(
+            "this step uses cuDNN, which JAX has not found. In your clone of stable_state, install "
+            'it with: pip install ".[h100]". To plan for a GPU that is not here, pass on="H100".'
+        ) from error
 
 
 def _bytes_on_a_device(x: jax.ShapeDtypeStruct, sharding: Sharding | None) -> int:
     """An argument that the step does not use has no sharding, and the plan leaves it out."""
-    if sharding is None or sharding.memory_kind == "pinned_host":
+    if sharding is None:
         return 0
     return math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize
 
@@ -141,8 +157,14 @@ def _replaceable(
     return found
 
 
-def _capacity(shardings: Sequence[Sharding | None]) -> int | None:
-    """Returns what JAX may allocate on the step's devices. A CPU reports no limit."""
+def _limits(shardings: Sequence[Sharding | None]) -> tuple[int | None, int | None]:
+    """Returns what JAX may allocate on the step's devices, and a GPU's whole memory."""
     devices = [device for each in shardings if each for device in each.addressable_devices]
-    statistics = (devices or jax.local_devices())[0].memory_stats()
-    return (statistics or {}).get("bytes_limit")
+    device = (devices or jax.local_devices())[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit")  # A CPU reports none.
+    return limit, round(limit / memory_fraction()) if limit and device.platform == "gpu" else None
+
+
+def _limits_of_card(name: str) -> tuple[int, int]:
+    size = CARDS[name].device_memory_size
+    return int(memory_fraction() * size), size

@@ -180,6 +180,10 @@ def is_traceable(leaf: object) -> bool:
     return _jax_type(leaf) is not None
 
 
+def is_ref(leaf: object) -> bool:
+    return _compat.is_ref(_jax_type(leaf))
+
+
 def as_operand(leaf: Leaf) -> Leaf:
     """Gives an unsigned dtype to a Python integer that is too large for JAX's signed one."""
     if type(leaf) is int and leaf >= 1 << 31:

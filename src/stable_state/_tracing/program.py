@@ -133,11 +133,17 @@ def run_ready(eqns: list[JaxprEqn], values: Values) -> list[JaxprEqn]:
 
 def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """Yields the equations inside `eqn`, at any depth."""
+    for body in bodies_of(eqn):
+        for inner in body.eqns:
+            yield inner
+            yield from within(inner)
+
+
+def bodies_of(eqn: JaxprEqn) -> Iterator[Any]:
+    """Yields the jaxprs among an equation's parameters."""
     for value in eqn.params.values():
-        for part in value if isinstance(value, tuple) else (value,):
-            for inner in getattr(part, "eqns", ()):
-                yield inner
-                yield from within(inner)
+        parts = value if isinstance(value, tuple) else (value,)
+        yield from (part for part in parts if hasattr(part, "eqns"))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

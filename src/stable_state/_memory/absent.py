@@ -1,0 +1,93 @@
+"""Compiling for GPUs that are not here. XLA's GPU compiler needs only their description."""
+
+import importlib.metadata
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from .._compat import export_without_callbacks
+from .cards import CARDS, Card
+from .flat_step import FlatStep
+
+_GPUS_PER_HOST = 8
+# The plan is made before the machine code, which nothing will run.
+_QUICKLY = {"xla_backend_optimization_level": 0}
+# Newer XLA needs this option, and older XLA refuses it.
+_CUDNN_WITHOUT_A_GPU = {
+    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"
+}
+
+
+def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
+    """The step's shardings may name this machine's devices. An export makes them positions."""
+    arrays, options = step.arrays, step.options
+    exported = export_without_callbacks(step.jitted, step.callbacks)(*arrays)
+    mesh = _mesh_like(arrays, _described(card, exported.nr_devices))
+    replicated = NamedSharding(mesh, PartitionSpec())
+    shardings = exported.in_shardings_jax(mesh)
+    placed = [x.update(sharding=s or replicated) for x, s in zip(arrays, shardings, strict=True)]
+
+    def planned_step(*values: jax.Array) -> list[jax.Array]:
+        # A call of the export would count as a use of every argument.
+        used = set(exported.module_kept_var_idx)
+        return exported.call(*[x if i in used else jnp.zeros_like(x) for i, x in enumerate(values)])
+
+    with jax.set_mesh(mesh):
+        return jax.jit(
+            planned_step,
+            donate_argnums=options.donated,
+            out_shardings=list(exported.out_shardings_jax(mesh)),
+            keep_unused=options.keep_unused,
+        ).lower(*placed)
+
+
+def compile_for_card(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    options = _QUICKLY | options
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN" not in str(error):
+            raise
+    return lowered.compile(_CUDNN_WITHOUT_A_GPU | options)
+
+
+def load_plugin() -> None:
+    jax.devices()  # JAX loads its plugins on first use.
+    try:
+        _described(CARDS["H100"], 1)
+    except NotImplementedError:
+        plugins = importlib.metadata.entry_points(group="jax_plugins")
+        cuda = [plugin for plugin in plugins if "cuda" in plugin.name]
+        if not cuda:
+            raise ImportError(
+                "memory(..., on=...) needs XLA's GPU compiler, which runs on Linux without a "
+                'GPU. In your clone of stable_state, install it with: pip install ".[h100]"'
+            ) from None
+        # The plugin declined to load, as it found no CUDA runtime. The compiler needs none.
+        with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+            cuda[0].load().initialize()
+
+
+def _mesh_like(arrays: Sequence[jax.ShapeDtypeStruct], gpus: list[Any]) -> Mesh:
+    count = len(gpus)
+    meshes = [x.sharding.mesh for x in arrays if isinstance(x.sharding, NamedSharding)]
+    meshes += [jax.sharding.get_abstract_mesh(), AbstractMesh((count,), ("gpus",))]
+    mesh = next(mesh for mesh in meshes if not mesh.empty and mesh.size == count)
+    devices = np.array(gpus).reshape(mesh.axis_sizes)
+    return Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def _described(card: Card, count: int) -> list[Any]:
+    shape = f"1x{math.ceil(count / _GPUS_PER_HOST)}x{min(count, _GPUS_PER_HOST)}"
+    described = topologies.get_topology_desc(
+        "gpu", "cuda", target_config=card.target_config, topology=shape
+    )
+    return described.devices[:count]

@@ -1,0 +1,108 @@
+"""Fetching offloaded state one parameter at a time.
+
+An optimizer updates whole trees, so XLA would fetch all the state before it returned any. Here the
+update is traced, and its equations are run again in stages. A barrier between one parameter's
+results and the next parameter's state keeps XLA from running ahead.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+from jaxtyping import Array, PyTree
+
+from . import _compat
+from ._low_precision.scheduling import read_p
+from ._pytrees.paths import by_ending, by_names
+from ._pytrees.types import aval_of, offloaded
+from ._tracing.bodies import call_body, may_run_untaken, selected_body, traced_body
+from ._tracing.program import Program, run, size, value_of, variables
+from ._tracing.trace import trace
+
+_MOST_FETCHED_EARLY = 4096  # Arrays with no more elements than this are all fetched at the start.
+
+
+def with_staged_fetches(update: Callable[[PyTree], PyTree], state: PyTree, grads: PyTree) -> PyTree:
+    """Returns `update(state)`."""
+    leaves, treedef = jax.tree.flatten(state)
+    on_host = [i for i in offloaded(state) if leaves[i].size > _MOST_FETCHED_EARLY]
+    # In `shard_map` a barrier would make all its operands vary alike.
+    is_compiled = _compat.any_staged(leaves) and not jax.sharding.get_abstract_mesh().manual_axes
+    if len(on_host) < 2 or not is_compiled:
+        return update(state)
+
+    def of_host_arrays(*arrays: Array) -> PyTree:
+        given = list(leaves)
+        for position, array in zip(on_host, arrays, strict=True):
+            given[position] = array
+        return update(treedef.unflatten(given))
+
+    arrays = [leaves[position] for position in on_host]
+    traced = trace(of_host_arrays, *arrays)
+    program = Program.of(traced.jaxpr, traced.constants)
+    parameters = {names: names for names in by_names(grads)}
+    paths = list(by_names(state))
+    stages = collections.defaultdict(list)
+    # The backward pass tends to reach the parameters in reverse order.
+    for var, position in reversed(list(zip(program.inputs, on_host, strict=True))):
+        stages[by_ending(paths[position], parameters) or position].append(var)
+    results = iter(_run_in_stages(_separated(program), arrays, list(stages.values())))
+    return traced.treedef.unflatten(
+        next(results) if aval_of(x) else x for x in traced.leaves.values()
+    )
+
+
+def _separated(program: Program) -> Program:
+    """Opens the equations that take the state of many parameters at once."""
+    fetched = set(program.inputs)
+
+    def body_for(eqn: JaxprEqn) -> Program | None:
+        count = sum(var in fetched for var in variables(eqn.invars))
+        body = None
+        if count and eqn.primitive is read_p:
+            body = traced_body(functools.partial(read_p.impl, **eqn.params), eqn)
+        elif count > 1 and eqn.primitive.name == "cond" and may_run_untaken(eqn):
+            body = selected_body(eqn)
+        elif count > 3 and eqn.primitive.name in ("jit", "pjit"):
+            body = call_body(eqn)
+        if count and body is None:
+            fetched.update(var for var in eqn.outvars if size(var) > _MOST_FETCHED_EARLY)
+        return body
+
+    return program.opened(body_for).without_dead_code()
+
+
+def _run_in_stages(program: Program, arrays: list[Array], stages: list[list[Var]]) -> list[Array]:
+    stage_of = {var: number for number, inputs in enumerate(stages) for var in inputs}
+    eqns: list[list[JaxprEqn]] = [[] for _ in stages]
+    last_effect = 0
+    for eqn in program.eqns:
+        number = max((stage_of.get(var, -1) for var in variables(eqn.invars)), default=-1)
+        if _compat.has_side_effects(eqn):
+            number = last_effect = max(number, last_effect)
+        stage_of.update(dict.fromkeys(eqn.outvars, number))
+        eqns[max(number, 0)].append(eqn)
+
+    # A stage is over once its state is back, and later stages have the small values they need.
+    # Behind the barrier, an update could no longer be fused with its addition to the weight.
+    results = collections.defaultdict(dict)
+    for var in variables(program.outputs):
+        if _compat.memory_space(var.aval) != "device":
+            results[stage_of.get(var)][var] = None
+    for number, stage in enumerate(eqns):
+        for var in (var for eqn in stage for var in variables(eqn.invars)):
+            if stage_of.get(var, number) < number and size(var) <= _MOST_FETCHED_EARLY:
+                results[stage_of[var]][var] = None
+
+    values = program.values(arrays)
+    for number, stage in enumerate(eqns):
+        if number:
+            tied = [*results[number - 1], *stages[number]]
+            values.update(
+                zip(tied, jax.lax.optimization_barrier([values[x] for x in tied]), strict=True)
+            )
+        for eqn in stage:
+            run(eqn, values)
+    return [value_of(atom, values) for atom in program.outputs]
