@@ -44,6 +44,7 @@ reshard = _newest("jax.sharding.reshard", "jax.experimental.shard.reshard")
 single_device_sharding = _newest(
     "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
 )
+set_mesh = _newest("jax.set_mesh", "jax.sharding.use_mesh")
 _pcast = _newest("jax.lax.pcast")
 _Inline = _newest("jax.Inline")
 _Layout = _newest("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")
@@ -204,7 +205,14 @@ CALLS = {
     "custom_vjp_call_jaxpr",
 }
 CHECKPOINTS = {"checkpoint", "remat2", "remat"}
-CALLBACKS = {"debug_callback", "debug_print", "io_callback", "pure_callback"}
+UNEXPORTABLE = {
+    "debug_callback",
+    "debug_print",
+    "io_callback",
+    "pure_callback",
+    "dot_product_attention_fwd_wrapper",
+    "dot_product_attention_bwd_wrapper",
+}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.
 CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
@@ -338,19 +346,24 @@ def without_compiler_options(
     return call, dict(params["compiler_options_kvs"])
 
 
-def export_without_callbacks(step: jax.stages.Wrapped, callbacks: Iterable[Primitive]) -> Any:
-    """Returns a function that exports `step` for CUDA. An export cannot hold a Python callback.
+def export_with_stand_ins(step: jax.stages.Wrapped, replaced: Iterable[Primitive]) -> Any:
+    """Returns a function that exports `step` for CUDA, without these primitives.
 
-    So each is replaced by a barrier, which keeps its operands alive and hides its results.
+    In the place of each, barriers make its operands and its results exist in memory together.
     """
 
     def stand_in(context: Any, *operands: Any, **_: Any) -> list[Any]:
-        def results(*arrays: Array) -> list[Array]:
-            zeros = [jax.lax.full(aval.shape, 0, aval.dtype) for aval in context.avals_out]
+        def after(arrays: Sequence[Array], values: Sequence[Array]) -> list[Array]:
             flag = jax.lax.optimization_barrier(np.True_)
-            for x in jax.lax.optimization_barrier(arrays):
+            for x in arrays:
                 flag |= (x == x).all()
-            return [jax.lax.select(flag, x, jax.lax.full_like(x, 1)) for x in zeros]
+            return [jax.lax.select(flag, x, jax.lax.full_like(x, 0)) for x in values]
+
+        def results(*arrays: Array) -> list[Array]:
+            avals = enumerate(context.avals_out, 1)  # XLA would merge equal results.
+            filled = [jax.lax.full(aval.shape, number, aval.dtype) for number, aval in avals]
+            held = jax.lax.optimization_barrier(arrays)
+            return after(*jax.lax.optimization_barrier((held, after(held, filled))))
 
         plain = context.replace(tokens_in=mlir.TokenSet(), tokens_out=None)
         context.set_tokens_out(context.tokens_in)
@@ -361,7 +374,7 @@ def export_without_callbacks(step: jax.stages.Wrapped, callbacks: Iterable[Primi
         step,
         platforms=["cuda"],
         disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ALL")],
-        _override_lowering_rules=tuple((primitive, stand_in) for primitive in callbacks),
+        _override_lowering_rules=tuple((primitive, stand_in) for primitive in replaced),
     )
 
 

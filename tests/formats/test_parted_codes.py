@@ -88,5 +88,11 @@ def test_a_code_just_above_the_recorded_largest_is_still_a_number(signed, expone
     codes = jnp.arange(eight_bit.FIRST_CODE, 128 if signed else 256)
     recorded = eight_bit.largest_value(codes - 1, jnp.full_like(codes, exponent), signed)
     headers = eight_bit.HeaderFields(exponent, exponent, 0, recorded).packed()
-    values = eight_bit.decode(eight_bit.Coded(codes.astype("int8" if signed else "uint8"), headers))
+    values = eight_bit.decode(
+        eight_bit.Coded(
+            codes.astype("int8" if signed else "uint8"),
+            headers,
+            eight_bit.scales_of(headers, signed),
+        )
+    )
     assert jnp.isfinite(values).all()

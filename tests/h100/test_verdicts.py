@@ -111,6 +111,16 @@ def test_a_step_with(name):
     assert 4e6 < plan(STEPS[name], shaped(2, 1024, 8, 128)).peak < 2e7
 
 
+def test_cudnn_attention_holds_no_scores():
+    def step(w, implementation):
+        attend = lambda w: jax.nn.dot_product_attention(w, w, w, implementation=implementation)
+        return w - jax.grad(lambda w: (attend(w) ** 2).sum())(w)
+
+    w = shaped(1, 8192, 8, 128)
+    cudnn, xla = (plan(lambda w, way=way: step(w, way), w).temporary for way in ("cudnn", "xla"))
+    assert 3 * 2 * w.size <= cudnn < xla / 20
+
+
 def test_the_options_of_jit_and_keyword_arguments():
     def step(w, unused, name, *, scale, power):
         return (w * scale) ** power

@@ -51,7 +51,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Bool, Float, Float32, Int, Int32, Integer, UInt32
+from jaxtyping import (
+    Array,
+    ArrayLike,
+    BFloat16,
+    Bool,
+    Float,
+    Float32,
+    Int,
+    Int16,
+    Int32,
+    Integer,
+    UInt32,
+)
 
 from .._messages.errors import DriftError
 from .._pytrees.types import INT8, UINT8, dtype_of
@@ -59,6 +71,7 @@ from .rounding import Stream, marked_like, random_bits, to_float32, unmarked
 
 Codes = Integer[Array, "*shape"]
 Header = UInt32[Array, "*ensemble"]  # a scalar, unless the state was made under `vmap`
+Scale = Int16[Array, "*ensemble 6"]  # the fields of `_Scale`
 ShardAxes = tuple[Hashable, ...]  # the axes of `shard_map` over which an array is split
 
 FIRST_CODE = 3
@@ -93,10 +106,37 @@ class HeaderFields(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """An array of codes, paired with its header for the length of one call."""
+    """An array of codes, paired with its header for the length of one call.
+
+    Attributes:
+        scale: What `scales_of` makes of the header. It is computed for all arrays at once, since
+            each array's own scalar kernels would take longer to compile than its update.
+    """
 
     codes: Codes
     header: Header
+    scale: Scale
+
+
+class _Scale(NamedTuple):
+    """The grid of the stored codes, the magnitudes that they may have, and the next grid."""
+
+    exponent: Array
+    stretch: Array
+    least: Array
+    most: Array
+    next_exponent: Array
+    next_stretch: Array
+
+    @classmethod
+    def of(cls, scale: Scale, like: Array) -> "_Scale":
+        """Shapes the fields so that they broadcast against the array."""
+        # XLA's GPU backend gives a kernel at most 96 operands, and would hold the decoded arrays in
+        # memory to stay below that. Behind a barrier, these numbers are one operand.
+        fields = jnp.unstack(lax.optimization_barrier(scale), axis=-1)
+        return cls._make(
+            jnp.expand_dims(x, tuple(range(x.ndim, like.ndim))) if x.ndim else x for x in fields
+        )
 
 
 class _Grid(NamedTuple):
@@ -140,6 +180,24 @@ _UNSIGNED = _Grid(
 )
 
 
+@jax.jit
+def scales_of(
+    header: UInt32[Array, "*shape"], signed: Bool[ArrayLike, "..."]
+) -> Int16[Array, "*shape 6"]:
+    fields = HeaderFields.of(header)
+
+    def on(grid: _Grid) -> list[Array]:
+        return [
+            *grid.anchor(fields.exponent),
+            *_allowed_bits(fields, grid),
+            *grid.anchor(fields.next_exponent),
+        ]
+
+    signed = jnp.broadcast_to(signed, header.shape)
+    pairs = zip(on(_SIGNED), on(_UNSIGNED), strict=True)
+    return jnp.stack([jnp.where(signed, *pair) for pair in pairs], -1).astype(jnp.int16)
+
+
 def is_byte_array(leaf: object) -> bool:
     return dtype_of(leaf) in (INT8, UINT8)
 
@@ -147,12 +205,12 @@ def is_byte_array(leaf: object) -> bool:
 @functools.partial(jax.jit, static_argnames=("signed", "is_numerator"))
 def encode(
     x: Float[Array, "*shape"],
-    header: Header,
+    scale: Scale,
     stream: Stream | None,
     signed: bool,
     is_numerator: bool,
 ) -> Codes:
-    """Rounds `x` onto the grid of the header's next exponent.
+    """Rounds `x` onto the scale's next grid.
 
     Rounding is stochastic, or to the nearest code if there is no stream. A negative value in an
     array that should have none becomes NaN, so that the mistake shows.
@@ -161,7 +219,7 @@ def encode(
     value = _refusing_derivatives(to_float32(unmarked(x)))
     bits = _float32_bits(value, hide_constants=stream is None)
     magnitude = bits & _MAGNITUDE
-    exponent, stretch = grid.anchor(_per_element(HeaderFields.of(header).next_exponent, value))
+    exponent, stretch = (field.astype(jnp.int32) for field in _Scale.of(scale, value)[-2:])
 
     # Within an octave a float's bits are linear in its value, so this rounding has no bias.
     fine, medium, coarse, lowest = (-octaves * _OCTAVE for octaves in grid.octaves_down)
@@ -209,29 +267,24 @@ def encode_afresh(
     top = max_over_shards(finite.max(element_axes, initial=0), axes)
     exponent = jnp.where(top < BF16_OCTAVE, 0, exponent_above(top))
     header = HeaderFields(exponent, exponent, 0, jnp.zeros_like(top))
-    codes = encode(x, header.packed(), stream, signed, is_numerator)
+    codes = encode(x, scales_of(header.packed(), signed), stream, signed, is_numerator)
 
     code = max_over_shards(largest_code(codes, ensemble_axes), axes)
     smallest = abs(unmarked(codes)).min(element_axes, initial=jnp.iinfo(codes.dtype).max)
     is_uniform = (-max_over_shards(-smallest.astype(jnp.int32), axes) == code).astype(jnp.int32)
     largest = largest_value(code, exponent, signed)
-    return Coded(codes, header._replace(is_uniform=is_uniform, largest=largest).packed())
+    packed = header._replace(is_uniform=is_uniform, largest=largest).packed()
+    return Coded(codes, packed, scales_of(packed, signed))
 
 
 @jax.jit
 def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
     """Returns the stored values. bfloat16 holds every point of the grid exactly."""
     codes = unmarked(coded.codes)
-    header = HeaderFields.of(_per_element(coded.header, codes))
     code = codes.astype(jnp.int16)
     size = abs(code)
     grid = _grid_of(codes)
-    # XLA's GPU backend gives a kernel at most 96 operands, and would hold the decoded arrays in
-    # memory to stay below that. Behind a barrier, these four numbers are one operand.
-    numbers = jnp.stack([*grid.anchor(header.exponent), *_allowed_bits(header, grid)])
-    exponent, stretch, least, most = jnp.unstack(
-        lax.optimization_barrier(numbers.astype(jnp.int16))
-    )
+    exponent, stretch, least, most, _, _ = _Scale.of(coded.scale, codes)
 
     bits = _magnitude_bits(size, exponent, stretch, grid)
     # Only unsigned arrays start from a constant other than zero, as in Adagrad.
@@ -247,7 +300,7 @@ def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
 @jax.jit
 def contradicts_header(coded: Coded) -> Bool[Array, ""]:
     codes = unmarked(coded.codes)
-    return jnp.any(jnp.isnan(decode(Coded(codes, coded.header))) & (abs(codes) != _NAN_CODE))
+    return jnp.any(jnp.isnan(decode(coded._replace(codes=codes))) & (abs(codes) != _NAN_CODE))
 
 
 @functools.partial(jax.jit, static_argnames="ensemble_axes")
@@ -310,11 +363,6 @@ def _magnitude_bits(
     # bfloat16 has 16 values in each eighth of an octave.
     eighths = jnp.clip(origin + (position << stretch), 8, _BF16_LARGEST // 16)
     return eighths * 16
-
-
-def _per_element(field: Array, like: Array) -> Array:
-    """Shapes a header, or one of its fields, so that it broadcasts against the array."""
-    return jnp.expand_dims(field, tuple(range(field.ndim, like.ndim)))
 
 
 def _grid_of(codes: Codes) -> _Grid:

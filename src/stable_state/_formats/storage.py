@@ -72,7 +72,7 @@ def encode_new(x: Leaf, format: Format, place: Place, axes: ShardAxes) -> Stored
     if offloaded(x):  # The optimizer's own `init` has put it on the host, so it goes back there.
         stored = encode_new(on_device(x), format, place, axes)
         moved = to_memory_space(array_of(stored), type_of(x).memory_space)
-        return Coded(moved, stored.header) if is_coded(stored) else moved
+        return stored._replace(codes=moved) if is_coded(stored) else moved
     if format == "8bit":
         return eight_bit.encode_afresh(x, None, place.can_be_negative, place.is_numerator, 0, axes)
     return astype(x, BFLOAT16 if format == "bfloat16" else FLOAT32)
@@ -84,7 +84,7 @@ def encode_like(
     """Stores each value in its counterpart's format. With no stream, it rounds to the nearest."""
     rows = list(zip(values, like, streams, strict=True))
     calls = [
-        (x, old.header, stream, bool(old.codes.dtype == INT8), place.is_numerator)
+        (x, old.scale, stream, bool(old.codes.dtype == INT8), place.is_numerator)
         for x, (place, old), stream in rows
         if is_coded(old)
     ]
@@ -92,7 +92,7 @@ def encode_like(
 
     def store(x: Leaf, old: Stored, stream: Stream | None) -> Stored:
         if is_coded(old):
-            return Coded(next(codes), old.header)
+            return old._replace(codes=next(codes))
         if stream is None or old.dtype != BFLOAT16:
             return astype(x, old.dtype)
         return round_stochastically(x, stream, BFLOAT16)
@@ -166,8 +166,10 @@ def unwrap(wrapper: Wrapper) -> tuple[PyTree, Headers | None]:
     else:
         headers = _verified(jnp.asarray(entries[0]), [items[i][0] for i in positions])
     leaves = [leaf for _, leaf in items]
-    for position, header in zip(positions, unstack(headers, headers.ndim - 1), strict=True):
-        leaves[position] = Coded(leaves[position], header)
+    scales = eight_bit.scales_of(headers, np.array([leaves[i].dtype == INT8 for i in positions]))
+    rows = (unstack(each, headers.ndim - 1) for each in (headers, scales))
+    for position, header, scale in zip(positions, *rows, strict=True):
+        leaves[position] = Coded(leaves[position], header, scale)
     if not isinstance(headers, Tracer):
         _check_codes({items[i][0].keys: leaves[i] for i in positions})
     return jax.tree.structure(wrapper.inner, _has_own_bytes).unflatten(leaves), headers

@@ -13,23 +13,19 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from .._compat import export_without_callbacks
+from .._compat import export_with_stand_ins, set_mesh
 from .cards import CARDS, Card
 from .flat_step import FlatStep
 
 _GPUS_PER_HOST = 8
 # The plan is made before the machine code, which nothing will run.
-_QUICKLY = {"xla_backend_optimization_level": 0}
-# Newer XLA needs this option, and older XLA refuses it.
-_CUDNN_WITHOUT_A_GPU = {
-    "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"
-}
+QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
     """The step's shardings may name this machine's devices. An export makes them positions."""
     arrays, options = step.arrays, step.options
-    exported = export_without_callbacks(step.jitted, step.callbacks)(*arrays)
+    exported = export_with_stand_ins(step.jitted, step.unexportable)(*arrays)
     mesh = _mesh_like(arrays, _described(card, exported.nr_devices))
     replicated = NamedSharding(mesh, PartitionSpec())
     shardings = exported.in_shardings_jax(mesh)
@@ -40,23 +36,13 @@ def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
         used = set(exported.module_kept_var_idx)
         return exported.call(*[x if i in used else jnp.zeros_like(x) for i, x in enumerate(values)])
 
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         return jax.jit(
             planned_step,
             donate_argnums=options.donated,
             out_shardings=list(exported.out_shardings_jax(mesh)),
             keep_unused=options.keep_unused,
         ).lower(*placed)
-
-
-def compile_for_card(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
-    options = _QUICKLY | options
-    try:
-        return lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        if "deviceless cuDNN" not in str(error):
-            raise
-    return lowered.compile(_CUDNN_WITHOUT_A_GPU | options)
 
 
 def load_plugin() -> None:

@@ -24,7 +24,7 @@ class FlatStep:
         arrays: The types of its inputs.
         places: For each input, the name of its argument and its place there.
         constants: The bytes of the arrays that it closes over.
-        callbacks: The primitives in it that call Python.
+        unexportable: The primitives in it that call Python, or cannot be compiled without a GPU.
     """
 
     jitted: jax.stages.Wrapped
@@ -33,7 +33,7 @@ class FlatStep:
     places: list[tuple[str, Place]]
     outputs: list[jax.ShapeDtypeStruct]
     constants: int
-    callbacks: set[Primitive]
+    unexportable: set[Primitive]
 
     @classmethod
     def of(
@@ -83,7 +83,7 @@ class FlatStep:
             [(names[items[i][0].keys[0].idx], items[i][0]) for i in positions],
             list(traced.out_info),
             _bytes_closed_over(closed),
-            {primitive for primitive in primitives if primitive.name in _compat.CALLBACKS},
+            {primitive for primitive in primitives if primitive.name in _compat.UNEXPORTABLE},
         )
 
 

@@ -17,7 +17,7 @@ from .._formats.fields import NESTING, Place, is_optax_state
 from .._formats.states import Wrapper
 from .._pytrees.paths import name_of
 from .._pytrees.types import type_of
-from .absent import compile_for_card, load_plugin, lowered_for
+from .absent import QUICKLY, load_plugin, lowered_for
 from .buffers import live_at_peak
 from .cards import CARDS, memory_fraction
 from .flat_step import FlatStep
@@ -38,7 +38,8 @@ def memory(
 
     The plan leaves out whatever else the program keeps on the device, and fragmentation. As in
     `jit`, an argument that the step does not use counts only with `keep_unused=True`. A CPU's plan
-    says little about a GPU's.
+    says little about a GPU's. With `on`, a Python callback or cuDNN's attention counts as its
+    operands and its results, without any workspace of its own.
 
     Args:
         step: Any function. If it is jitted, by JAX, Equinox or Flax, it keeps its donation, its
@@ -77,7 +78,7 @@ def memory(
         if on is None:
             compiled = flat.jitted.lower(*flat.arrays).compile(options)
         else:
-            compiled = compile_for_card(lowered_for(CARDS[on], flat), options)
+            compiled = lowered_for(CARDS[on], flat).compile(QUICKLY | options)
         buffers = live_at_peak(Path(folder))
 
     plan: Any = compiled.memory_analysis()
