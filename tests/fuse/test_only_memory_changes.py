@@ -1,7 +1,6 @@
 """Whatever else a step does, it still does once it is fused."""
 
 import dataclasses
-from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -151,7 +150,7 @@ def test_a_ref_is_written_once(name):
     refs = jax.new_ref(jnp.ones(())), jax.new_ref(jnp.ones(()))
     got, want = jax.jit(ss.fuse_backward(step))(params, refs[0]), jax.jit(step)(params, refs[1])
     assert_same_results((got, refs[0][...]), (want, refs[1][...]))
-    with pytest.raises(TypeError, match="without fuse_b") if name == "plain" else nullcontext():
+    with pytest.raises(TypeError, match="without fuse_backward"):
         jax.grad(lambda p: norm(ss.fuse_backward(step)(p, jax.new_ref(jnp.ones(())))))(params)
 
 

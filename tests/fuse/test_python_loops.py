@@ -50,7 +50,7 @@ def test_the_backward_pass_is_repeated_only_for_a_value_from_all_layers(tx, repe
 def test_the_second_pass_waits_behind_a_barrier(name):
     params, loss = LISTED[name]()
     fused, usual = programs(step_of(CLIPPED, loss), *arguments(CLIPPED, params))
-    after = fused[fused.index("optimization_barrier") :]
+    after = fused[fused.index("wait_for") :]
     assert fused.count("dot_general") - usual.count("dot_general") >= LAYERS
     assert after.count("dot_general") >= LAYERS
 
@@ -103,7 +103,7 @@ def test_side_effects_happen_once_and_in_order():
         note("end", new["head"])
         return new
 
-    assert "optimization_barrier" in programs(step, params)[0]
+    assert "wait_for" in programs(step, params)[0]
     jax.block_until_ready(jax.jit(ss.fuse_backward(step))(params))
     jax.effects_barrier()
     assert seen == ["start", "gradient", "norm", "end"]
@@ -152,5 +152,5 @@ def test_inside_shard_map():
     fused, usual = (
         jax.jit(jax.shard_map(f, mesh=mesh_of(), **specs)) for f in (ss.fuse_backward(step), step)
     )
-    assert "optimization_barrier" in operations(fused, params, X)
+    assert "wait_for" in operations(fused, params, X)
     assert_same_results(fused(params, X), usual(params, X))

@@ -151,11 +151,18 @@ def uniform(x: Float32[Array, "*shape"], stream: Stream) -> Float32[Array, "*sha
 
 
 def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
-    """Returns each element's row-major index. It avoids a reshape, which could gather shards."""
-    index = jnp.zeros(shape, jnp.uint32)
-    for axis, size in enumerate(shape):
-        stride = _GOLDEN if isinstance(size, int) and size >> 32 else jnp.asarray(size, _u32)
-        index = index * stride + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    """Returns each element's row-major index. It avoids a reshape, which could gather shards.
+
+    Each step computes `index * stride + position`, but with no product of the outer axes alone.
+    XLA's GPU backend would keep such a product in memory, and merge the kernels of all the leaves
+    that share it. Merged kernels compile separately, and hold several layers' gradients at once.
+    """
+    index = lax.broadcasted_iota(jnp.uint32, shape, 0) if shape else jnp.zeros((), jnp.uint32)
+    for axis, size in list(enumerate(shape))[1:]:
+        stride = jnp.asarray(_GOLDEN if isinstance(size, int) and size >> 32 else size, _u32)
+        position = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        both = index + position
+        index = both * (2 * stride - 1) - (both + position) * (stride - 1)
     return index
 
 

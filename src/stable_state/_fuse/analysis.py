@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from .. import _compat
-from .._tracing.program import Atom, size, variables
+from .._tracing.program import Atom, nbytes, size, variables
 from .gradients import Flow, rows_of
 from .rules import Split, split_of
 
@@ -72,6 +72,17 @@ class Analysis:
             if eqn.primitive.name == "sharding_constraint" and eqn.outvars[0] in results:
                 results.update(variables(eqn.invars))
         return results
+
+    @property
+    def saves_memory(self) -> bool:
+        """A loop holds one layer of the weights and state, which can outweigh a short stack."""
+        stacked = [
+            (x, self.layered[x].loop)
+            for x in variables(self.flow.program.outputs)
+            if x in self.layered
+        ]
+        layers = sum(nbytes(var) / loop.layers for var, loop in stacked)
+        return layers <= sum(nbytes(var) for var in self.flow.stacked_gradients)
 
     def loop_of(self, var: Var) -> LayerLoop | None:
         """Returns the loop that computes `var` one layer at a time, if there is one."""

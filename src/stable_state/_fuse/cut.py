@@ -6,13 +6,13 @@ after the layers would hold their gradients. The best one usually lies just belo
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from jax.extend.core import JaxprEqn, Var
 
 from .. import _compat
-from .._tracing.program import nbytes, variables
-from .gradients import Flow, stacks_of
+from .._tracing.program import nbytes, size, variables
+from .gradients import Flow, products_in, stacks_of
 
 # These figures leave out what XLA fuses, so a smaller saving than this may not be real.
 _LEAST_SAVING = 0.1  # as a share of all gradients
@@ -22,7 +22,8 @@ def equations_to_repeat(flow: Flow, *, after_effects: bool = True) -> list[Jaxpr
     """Returns the backward equations from the best cut on, or none if no cut saves memory."""
     eqns = _last_backward_pass(flow)
     loose = {var for var in flow.gradients if var not in flow.stacked_gradients}
-    unfused, working = _live_bytes(flow, eqns, loose)
+    held = _bytes_when_held(flow, eqns)
+    unfused, working = _live_bytes(flow, eqns, loose, held)
     most_unfused, most_working = (_running_maximum_from_end(each) for each in (unfused, working))
     effects = [i for i, eqn in enumerate(eqns) if _compat.has_side_effects(eqn)]
     first = effects[-1] + 1 if effects and after_effects else 0
@@ -32,11 +33,11 @@ def equations_to_repeat(flow: Flow, *, after_effects: bool = True) -> list[Jaxpr
 
     cut = min(cuts, key=lambda i: unfused[i] + most_working[i])
     repeated = [eqn for eqn in eqns[cut:] if _is_repeatable(eqn, flow)]
-    freed = sum(nbytes(var) for eqn in repeated for var in eqn.outvars if var in loose)
+    freed = sum(held(var) for eqn in repeated for var in eqn.outvars if var in loose)
     saving = most_unfused[cut] - unfused[cut] - most_working[cut]
-    total = sum(nbytes(var) for var in loose.union(flow.stacked_gradients))
+    total = sum(held(var) for var in loose.union(flow.stacked_gradients))
     # If most gradients are held anyway, the others may well be added to them, and take no memory.
-    frees_most = 2 * freed > sum(nbytes(var) for var in loose)
+    frees_most = 2 * freed > sum(held(var) for var in loose)
     return repeated if frees_most and saving > _LEAST_SAVING * total else []
 
 
@@ -61,8 +62,20 @@ def _is_repeatable(eqn: JaxprEqn, flow: Flow) -> bool:
     return not is_seed and not any(var in flow.stacked_gradients for var in stacks_of(eqn))
 
 
+def _bytes_when_held(flow: Flow, eqns: list[JaxprEqn]) -> Callable[[Var], int]:
+    """In mixed precision, XLA holds a gradient as its product gives it, and widens it later."""
+    products = [var for eqn in eqns for var in products_in(eqn)]
+    narrowest = {size(var): nbytes(var) for var in sorted(products, key=nbytes, reverse=True)}
+
+    def held(var: Var) -> int:
+        own = nbytes(var)
+        return min(own, narrowest.get(size(var), own)) if var in flow.gradients else own
+
+    return held
+
+
 def _live_bytes(
-    flow: Flow, eqns: list[JaxprEqn], gradients: Collection[Var]
+    flow: Flow, eqns: list[JaxprEqn], gradients: Collection[Var], held: Callable[[Var], int]
 ) -> tuple[list[int], list[int]]:
     """Returns the bytes that are live before each equation, and those that it works on.
 
@@ -78,8 +91,8 @@ def _live_bytes(
             continue
         start = born.get(var, -1)
         end = max(last_use.get(var, start), start)
-        unfused[start + 1] += nbytes(var)
-        unfused[len(eqns) + 1 if var in gradients else end + 1] -= nbytes(var)
+        unfused[start + 1] += held(var)
+        unfused[len(eqns) + 1 if var in gradients else end + 1] -= held(var)
         if var in born:
             working[start] += nbytes(var)
             working[end + 1] -= nbytes(var)

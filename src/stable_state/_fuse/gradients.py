@@ -9,7 +9,7 @@ from collections.abc import Collection
 from jax.extend.core import JaxprEqn, Var
 
 from .. import _compat
-from .._tracing.program import Atom, Program, size, variables
+from .._tracing.program import Atom, Program, size, variables, within
 
 # A `scan` may take a part of a stack, or layers that the step has stacked.
 _REGROUPING = {"concatenate", "dynamic_slice", "slice", "split", "stack"}
@@ -23,6 +23,14 @@ def stacks_of(eqn: JaxprEqn) -> list[Var]:
     """Returns the stacked outputs of a `scan`, and nothing for any other equation."""
     parts = _compat.loop_of(eqn)
     return [] if parts is None else eqn.outvars[parts.carried :]
+
+
+def products_in(eqn: JaxprEqn) -> list[Var]:
+    """Returns the results of the matrix products and convolutions that an equation is or holds."""
+    eqns = eqn, *within(eqn)
+    return [
+        x.outvars[0] for x in eqns if x.primitive.name in ("dot_general", "conv_general_dilated")
+    ]
 
 
 def rows_of(eqn: JaxprEqn) -> list[Atom]:

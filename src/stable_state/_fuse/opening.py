@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from .. import _compat
 from .._formats.small_arrays import map_p
-from .._low_precision.scheduling import read_p
+from .._low_precision.scheduling import is_for_many_parameters, read_each_alone, read_p
 from .._tracing.bodies import (
     call_body,
     is_short_loop,
@@ -73,6 +73,8 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
             body = call_body(eqn) if is_on_path or holds_branch else None
         elif eqn.primitive in _OUR_PRIMITIVES and is_on_path:
             body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
+        elif eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
+            body = traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
         elif name == "cond" and not is_backward(eqn) and _is_a_cheap_update(eqn, gradients):
             body = selected_body(eqn)
         elif name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):

@@ -14,8 +14,8 @@ from .._messages.sites import site_of
 from .._tracing.program import size, variables, within
 from .analysis import Analysis
 from .cut import equations_to_repeat
+from .gates import Gates
 from .gradients import Flow, is_backward, stacks_of
-from .repeating import Gates
 
 _ADVICE_ON_OPERATIONS = (
     "To save the memory, treat each layer by itself there, with elementwise operations, "

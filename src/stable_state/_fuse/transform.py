@@ -3,8 +3,8 @@
 The step is traced, and its equations go through these stages:
 
 1. `opening` lays bare the path from each gradient to its update.
-2. For layers in a Python loop, `repeating` runs the backward pass again from the `cut`, if the
-   update waits for a value from all of them.
+2. For layers in a Python loop, `repeating` places each update in the backward pass. If the updates
+   wait for `gates`, it runs that pass again from the `cut`.
 3. For scanned layers, `analysis` follows each stacked gradient through every operation that `rules`
    can do a layer at a time. `interpreter` runs the other equations as they are, and `loops` runs
    those inside the `scan`.
@@ -29,10 +29,11 @@ from .._tracing.program import Program, variables, within
 from .analysis import Analysis, analyse
 from .arguments import call_on_arrays
 from .cut import equations_to_repeat
+from .gates import gates_of
 from .gradients import Flow, is_backward
 from .interpreter import run_fused
 from .opening import with_passes_exposed, with_updates_exposed
-from .repeating import gates_of, with_passes
+from .repeating import with_passes
 from .reporting import (
     Obstacle,
     obstacles_in_scans,
@@ -137,19 +138,18 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     gates = gates_of(flow)
     repeated = equations_to_repeat(flow)
     obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
-    if repeated and gates.by_pass and not gates.joins:
+    # If nothing waits, and no checkpoint fixes the order, XLA does as well by itself.
+    is_held_up = bool(gates.by_pass or gates_of(exposed).joins) or any(
+        eqn.primitive.name in _compat.CHECKPOINTS for eqn in repeated
+    )
+    is_worthwhile = bool(repeated) and is_held_up and not gates.joins
+    if is_worthwhile:
         flow = Flow.of(with_passes(flow, repeated, gates))
-    elif not flow.stacked_gradients:
-        has_opened_a_branch = _branches(flow.program) < _branches(exposed.program)
-        if gates.joins or not repeated or not has_opened_a_branch:
-            return None, obstacles
     analysis = analyse(flow)
-    return analysis, obstacles + obstacles_in_scans(analysis)
-
-
-def _branches(program: Program) -> int:
-    eqns = (x for eqn in program.eqns for x in (eqn, *within(eqn)))
-    return sum(eqn.primitive.name == "cond" for eqn in eqns)
+    obstacles += obstacles_in_scans(analysis)
+    if is_worthwhile or (analysis.layered and analysis.saves_memory):
+        return analysis, obstacles
+    return None, obstacles
 
 
 def _has_refs(program: Program) -> bool:

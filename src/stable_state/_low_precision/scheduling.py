@@ -78,6 +78,16 @@ def one_parameter_at_a_time(
     return treedef.unflatten(leaves)
 
 
+def is_for_many_parameters(read: JaxprEqn) -> bool:
+    return len(read.params["structure"].children()) > 1
+
+
+def read_each_alone(*operands: Array, structure: PyTreeDef) -> list[Array]:
+    """Does what `read_p` does, but each parameter waits only for its own gradient."""
+    groups = [jax.tree.flatten([group]) for group in structure.unflatten(operands)]
+    return [x for leaves, treedef in groups for x in read_p.bind(*leaves, structure=treedef)]
+
+
 def _read_in_any_order(*operands: Array, structure: PyTreeDef) -> list[Array]:
     groups = structure.unflatten(operands)
     return [decode_to_bfloat16(leaf) for leaves, _ in groups for leaf in leaves]
