@@ -45,8 +45,8 @@ SETTINGS = {
     "8-bit state, fused": Setting(EIGHT_BIT, is_fused=True),
     "8-bit state, fused, scanned": Setting(EIGHT_BIT, is_fused=True, is_scanned=True),
 }
-SMALL = Size(layers=2, width=64, tokens=8)
-LARGE = Size(layers=16, width=2048, tokens=4096)
+SMALL = Size(layers=4, width=64, tokens=8)
+LARGE = Size(layers=12, width=2048, tokens=2048)
 STEPS = 300
 RATE = 2e-5  # Plain bf16 rounds most steps of this size away.
 MOST_GAIN_ERROR = 0.1
@@ -152,9 +152,13 @@ def print_costs(size):
         print(f"{name:30}{seconds * 1e3:9.2f} ms{ratio:7.2f}x{planned:>16}{real:>16}")
 
 
-if __name__ == "__main__":
+def main():
     device = jax.devices()[0]
     print(f"{device.device_kind}, jax {jax.__version__}, optax {optax.__version__}")
     is_right = check_values()
     print_costs(SMALL if device.platform == "cpu" else LARGE)
-    sys.exit(not is_right)
+    return is_right
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

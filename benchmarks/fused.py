@@ -16,6 +16,7 @@ OPTIMIZERS = {
     "AdamW, with each element clipped": optax.chain(optax.clip(1.0), ADAMW),
     "AdamW, with global clipping": optax.chain(optax.clip_by_global_norm(1.0), ADAMW),
 }
+TRACING_HEADER = ["Layers", "Tracing 30 leaves", "Growth for 10 times as many"]
 HEADER = ["Optimizer", "Unfused", "Fused"]
 
 
@@ -45,6 +46,32 @@ def rival(optimizer, transform):
         return carry
 
     return lambda: advance
+
+
+def tracing(count, is_scanned):
+    """Traces a clipped step whose model has this many leaves."""
+    tx = OPTIMIZERS["AdamW, with global clipping"]
+
+    def through(x, weights):
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x, None
+
+    def model_loss(params, x):
+        return (jax.lax.scan(through, x, params) if is_scanned else through(x, params))[0].sum()
+
+    def step(params, state, x):
+        updates, state = tx.update(jax.grad(model_loss)(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = [jax.ShapeDtypeStruct((8, 64, 64) if is_scanned else (64, 64), jnp.float32)] * count
+    arguments = params, jax.eval_shape(tx.init, params), jnp.ones(64)
+    return lambda: lambda: jax.make_jaxpr(ss.fuse_backward(step))(*arguments) and None
+
+
+def tracing_rows():
+    for name, is_scanned in ("Scanned", True), ("In a Python loop", False):
+        yield [name, *race([tracing(30, is_scanned), tracing(300, is_scanned)], rounds=3)]
 
 
 def rows():

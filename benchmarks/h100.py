@@ -231,7 +231,7 @@ def main():
         )
 
     model = Model(**sizes)
-    print(f"{model.size / 1e9:.2f}B parameters on {args.gpus} x 80 GB")
+    print(f"{model.size / 1e9:.2f}B parameters on {args.gpus} x H100")
     for name in args.only:
         setting = SETTINGS[name]
         memory = training_step(setting, model, args.gpus)

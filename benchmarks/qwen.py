@@ -4,8 +4,8 @@
     python benchmarks/qwen.py                           # every setting, in about half an hour
     python benchmarks/qwen.py --layers 10 --only fused --table
 
-The step is the usual one of Flax NNX, with clipped AdamW, on 4 sequences of 2,048 tokens. Each layer
-is rematerialized, and the arithmetic is in bfloat16. Nothing is run, so these are plans.
+The step is the usual one of Flax NNX, with clipped AdamW, on 4 sequences of 2,048 tokens. Each
+layer is rematerialized, and the arithmetic is in bfloat16. Nothing is run, so these are plans.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def step(model, optimizer, tokens):
 
 
 def create(setting, **sizes):
-    """Returns the model and its optimizer. `sizes` overrides fields of the model's configuration."""
+    """Returns the model and its optimizer. `sizes` overrides fields of its configuration."""
     config = dataclasses.replace(
         qwen.ModelConfig.qwen3_14b(),
         dtype=jnp.bfloat16,
@@ -89,7 +89,8 @@ def main():
         start = time.process_time()
         memory = plan(SETTINGS[name], args.layers, args.on)
         print(
-            f"{name:10}peak {memory.peak / 1e9:6.1f} GB   temporaries {memory.temporary / 1e9:5.1f} GB"
+            f"{name:10}peak {memory.peak / 1e9:6.1f} GB"
+            f"   temporaries {memory.temporary / 1e9:5.1f} GB"
             f"   compiled in {time.process_time() - start:4.0f} s of CPU",
             flush=True,
         )

@@ -3,7 +3,7 @@
 python benchmarks/run.py            # everything
 python benchmarks/run.py scan eager # the measures whose names contain these words
 python benchmarks/run.py storage    # the table of narrow settings
-python benchmarks/run.py fused      # the time of a step under fuse_backward
+python benchmarks/run.py fused      # the time of a step under fuse_backward, and of tracing it
 """
 
 import itertools
@@ -43,6 +43,8 @@ def main(words):
         print_table(storage.HEADER, storage.rows())
     if wanted("fused"):
         print_table(fused.HEADER, fused.rows())
+    if wanted("fused leaves"):
+        print_table(fused.TRACING_HEADER, fused.tracing_rows())
 
 
 if __name__ == "__main__":

@@ -1,9 +1,18 @@
 import gc
+import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimized machine code.
+QUICK_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
@@ -14,6 +23,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Many tests compile the same program. Workers do not share a cache, as it has no lock."""
+    worker = os.getenv("PYTEST_XDIST_WORKER", "alone")
+    folder = config.rootpath / ".pytest_cache" / "xla" / worker
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 
 
 def pytest_collection_finish():

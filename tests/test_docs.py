@@ -1,6 +1,7 @@
 import doctest
 import inspect
 import re
+import runpy
 import subprocess
 import sys
 
@@ -54,6 +55,21 @@ def test_links(page):
 def anchors(path):
     headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.slow
+def test_the_check_of_a_device(monkeypatch, capsys):
+    device = runpy.run_path(str(ROOT / "benchmarks/device.py"))
+    settings = device["SETTINGS"]
+    assert device["main"]()
+    output = capsys.readouterr().out
+    assert output.count(" right") == len(settings) - 1
+    assert output.count("not reported") == len(settings)
+
+    for name in list(settings)[1:]:
+        monkeypatch.delitem(settings, name)
+    monkeypatch.setitem(settings, "unprotected", device["Setting"]({"weights": "nearest"}))
+    assert not device["check_values"]()
 
 
 @pytest.mark.slow

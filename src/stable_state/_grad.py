@@ -15,6 +15,7 @@ from ._casting.enforce import floats_like, recast
 from ._messages.errors import DriftWarning, warn, warn_precision
 from ._messages.formatting import join_truncated
 from ._pytrees.diff import Drift
+from ._pytrees.partition import partition
 from ._pytrees.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
 from ._steps.calling import split_pair
 from ._steps.packing import floats_in_own_modules, setting_positions
@@ -95,13 +96,12 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         _warn_of_trained_floats(floats_in_own_modules(arguments), warned)
         around_jax = []  # The parts of `aux` that JAX cannot return are passed out in this.
 
-        def loss(primals: dict[int, Leaf]) -> tuple[Leaf, dict[int, Array]]:
+        def loss(primals: dict[int, Leaf]) -> tuple[Leaf, list[Array]]:
             filled = treedef.unflatten([primals.get(i, x) for i, x in enumerate(leaves)])
             output = fun(*(filled.get(n, arg) for n, arg in enumerate(args)), **kwargs)
             value, aux = _split(output, has_aux)
-            parts, structure = jax.tree.flatten(aux)
-            arrays = {i: x for i, x in enumerate(parts) if isinstance(x, jax.Array)}
-            around_jax[:] = structure, [None if i in arrays else x for i, x in enumerate(parts)]
+            arrays, combine = partition(aux, lambda leaf: isinstance(leaf, jax.Array))
+            around_jax[:] = [combine]
             return value, arrays
 
         settings = setting_positions(arguments, even_if_traced=True)
@@ -118,8 +118,7 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         grads = floats_like(grads, primals)  # A `custom_vjp` may return any dtype.
         trees = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
         if has_aux:
-            structure, others = around_jax
-            value = value, structure.unflatten([arrays.get(i, x) for i, x in enumerate(others)])
+            value = value, around_jax[0](arrays)
         gradient = (
             tuple(trees[n] for n in chosen) if isinstance(argnums, Sequence) else trees[chosen[0]]
         )

@@ -15,8 +15,9 @@ from jaxtyping import Array, PyTree
 
 from . import _compat
 from ._low_precision.scheduling import read_p
+from ._pytrees.partition import partition
 from ._pytrees.paths import by_ending, by_names
-from ._pytrees.types import aval_of, offloaded
+from ._pytrees.types import Leaf, aval_of, offloaded
 from ._tracing.bodies import call_body, may_run_untaken, selected_body, traced_body
 from ._tracing.program import Program, run, size, value_of, variables
 from ._tracing.trace import trace
@@ -26,32 +27,27 @@ _MOST_FETCHED_EARLY = 4096  # Arrays with no more elements than this are all fet
 
 def with_staged_fetches(update: Callable[[PyTree], PyTree], state: PyTree, grads: PyTree) -> PyTree:
     """Returns `update(state)`."""
-    leaves, treedef = jax.tree.flatten(state)
-    on_host = [i for i in offloaded(state) if leaves[i].size > _MOST_FETCHED_EARLY]
+    arrays, combine = partition(state, _waits_its_turn)
     # In `shard_map` a barrier would make all its operands vary alike.
-    is_compiled = _compat.any_staged(leaves) and not jax.sharding.get_abstract_mesh().manual_axes
-    if len(on_host) < 2 or not is_compiled:
+    if len(arrays) < 2 or jax.sharding.get_abstract_mesh().manual_axes:
         return update(state)
 
-    def of_host_arrays(*arrays: Array) -> PyTree:
-        given = list(leaves)
-        for position, array in zip(on_host, arrays, strict=True):
-            given[position] = array
-        return update(treedef.unflatten(given))
-
-    arrays = [leaves[position] for position in on_host]
-    traced = trace(of_host_arrays, *arrays)
+    traced = trace(lambda *arrays: update(combine(arrays)), *arrays)
     program = Program.of(traced.jaxpr, traced.constants)
     parameters = {names: names for names in by_names(grads)}
-    paths = list(by_names(state))
+    paths = [names for names, leaf in by_names(state).items() if _waits_its_turn(leaf)]
     stages = collections.defaultdict(list)
     # The backward pass tends to reach the parameters in reverse order.
-    for var, position in reversed(list(zip(program.inputs, on_host, strict=True))):
-        stages[by_ending(paths[position], parameters) or position].append(var)
+    for var, names in reversed(list(zip(program.inputs, paths, strict=True))):
+        stages[by_ending(names, parameters) or names].append(var)
     results = iter(_run_in_stages(_separated(program), arrays, list(stages.values())))
     return traced.treedef.unflatten(
         next(results) if aval_of(x) else x for x in traced.leaves.values()
     )
+
+
+def _waits_its_turn(leaf: Leaf) -> bool:
+    return bool(offloaded(leaf)) and leaf.size > _MOST_FETCHED_EARLY and _compat.any_staged([leaf])
 
 
 def _separated(program: Program) -> Program:

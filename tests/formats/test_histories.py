@@ -13,6 +13,7 @@ from catalogue import OPTIMIZERS, keywords_of
 from support import EIGHT_BIT, assert_close, enable_x64
 
 import stable_state as ss
+from stable_state._formats.fields import with_places
 
 STEPS, ROWS = 6000, 4
 TIME = np.arange(STEPS)[:, None]
@@ -188,3 +189,36 @@ def test_one_gradient_after_a_pause_moves_the_weights_as_far_as_in_float32(bare,
     sizes = np.where(TIME < 100, 1.0, 100 * (100 + pause == TIME))
     got, want = (updates_for(tx, sizes, 0.3, 256) for tx in (ss.stabilize(bare, **EIGHT_BIT), bare))
     assert_close(got[100 + pause :].sum(), want[100 + pause :].sum(), rtol=0.1)
+
+
+@pytest.mark.parametrize(("decay", "period"), [(0.9, 128), (0.95, 32)])
+def test_the_exponent_follows_a_slow_fall_sooner_than_a_pause(decay, period):
+    """A square that falls by two octaves in 32 steps does not yet count as pausing."""
+    tx, w = ss.stabilize(optax.scale_by_rms(decay), **EIGHT_BIT), jnp.ones(64)
+    sizes = 2.0 ** (-np.arange(400) / 30) if period == 32 else (np.arange(400) < 8) * 1.0
+
+    def step(state, size):
+        state = tx.update(size * w, state, w)[1]
+        return state, state.exponents[0] & 255
+
+    exponents = np.asarray(jax.lax.scan(step, tx.init(w), sizes)[1], int)
+    falls = 120 + np.flatnonzero(np.diff(exponents[120:]) < 0)
+    assert np.diff(falls).min() == period
+
+
+def fields_in_8_bits(state):
+    codes = {k: x for k, x in with_places(state.inner) if x.dtype in (jnp.int8, jnp.uint8)}
+    return {place.optax_fields[0][1]: x for place, x in codes.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "numerators"),
+    [("adam", "mu"), ("adan", "m v g"), ("amsgrad", "mu"), ("rmsprop", ""), ("sophia", "mu")],
+)
+def test_only_a_numerator_may_round_to_zero(name, numerators):
+    """Sophia's divisor can be negative, so its sign alone does not tell it from a numerator."""
+    bare, tiny = OPTIMIZERS[name](0.1), jnp.full(64, 1e-36).at[0].set(1)
+    plain = jax.tree.map(lambda x: tiny if x.shape == tiny.shape else x, bare.init(tiny))
+    state = ss.convert_state(plain, ss.stabilize(bare, **EIGHT_BIT).init(tiny))
+    zeroed = [field for field, codes in fields_in_8_bits(state).items() if not codes.all()]
+    assert zeroed == numerators.split()

@@ -73,7 +73,14 @@ print(ss.memory(jax.jit(lambda w: w / 2, donate_argnums=0), jnp.ones(1000), on="
 
 def test_a_step_for_this_machines_devices_in_a_program_that_sets_no_platform():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True)
-    for part in "80.00 GB", "160.00 GB", "does not fit", "w is not donated", "4.00 kB", "It fits":
+    for part in (
+        "80.00 GB",
+        "160.00 GB",
+        "not fit in 63.71",
+        "w is not donated",
+        "4.00 kB",
+        "It fits",
+    ):
         assert part in output
 
 

@@ -1,3 +1,4 @@
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -89,3 +90,37 @@ def test_the_memory_of_an_nnx_step():
     kept, donated = (ss.memory(nnx.jit(step, donate_argnums=d), *args) for d in ((), (0, 1)))
     assert (kept.not_donated, donated.not_donated) == (("args[0]", "args[1]"), ())
     assert kept.parts["args[1].mu"] == 5 * 72 * 4
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, h):
+        return h + jnp.tanh(nn.Dense(32)(h))
+
+
+def listed_linen():
+    model = nn.Sequential([nn.Dense(32), *(nn.remat(Block)() for _ in range(6))])
+
+    def step(state):
+        grads = jax.grad(lambda p: (model.apply(p, X) ** 2).mean())(state.params)
+        return state.apply_gradients(grads=grads)
+
+    return step, TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), X), tx=TX)
+
+
+def listed_equinox():
+    def step(carry):
+        grads = eqx.filter_grad(lambda mlp: (mlp(X[0]) ** 2).mean())(carry[0])
+        updates, state = TX.update(grads, carry[1], carry[0])
+        return eqx.apply_updates(carry[0], updates), state
+
+    mlp = eqx.nn.MLP(8, 8, 64, 6, key=jax.random.key(0))
+    return step, (mlp, TX.init(mlp))
+
+
+@pytest.mark.parametrize("make", [listed_linen, listed_equinox])
+def test_layers_in_a_python_loop(make):
+    step, carry = make()
+    got, want = (eqx.filter_jit(f)(carry) for f in (ss.fuse_backward(step), step))
+    assert_all_close(*eqx.filter([got, want], eqx.is_array))
+    assert "wait_for" in str(eqx.filter_make_jaxpr(ss.fuse_backward(step))(carry)[0])

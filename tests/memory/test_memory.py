@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from support import bf16, mesh_of
+from support import bf16, mesh_of, recent_jax
 
 import stable_state as ss
 
@@ -71,11 +71,15 @@ def test_it_says_whether_the_step_fits_and_escapes_names():
     assert "&lt;w&gt;" in small._repr_html_()
 
 
+@recent_jax
 def test_it_names_the_largest_temporary_on_this_machines_devices():
     cube = lambda w: jnp.tanh(w @ w) @ w
     memory = ss.memory(jax.jit(cube), jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
-    assert 0 <= sum(each.size for each in memory.largest) <= memory.temporary
-    assert {each.type for each in memory.largest} <= {"f32[1024,1024]"}
+    again = ss.memory(jax.jit(cube), jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
+    assert again.largest == memory.largest
+    assert sum(each.size for each in memory.largest) == memory.temporary > 0
+    assert {each.type for each in memory.largest} == {"f32[1024,1024]"}
+    assert {each.line.number for each in memory.largest} == {cube.__code__.co_firstlineno}
 
 
 def test_the_capacity_is_the_limit_and_not_what_is_in_use(monkeypatch):

@@ -72,7 +72,8 @@ def replicated_shardings(tree: PyTree) -> set[Sharding | None]:
 def shard_like_parameters(state: PyTree, params: PyTree) -> PyTree:
     """Along automatic mesh axes, gives each leaf the sharding of the parameter that it belongs to.
 
-    Zeros do not depend on the parameters, so under `jit` the compiler would replicate them.
+    Zeros do not depend on the parameters, so under `jit` the compiler would replicate them:
+    https://github.com/jax-ml/jax/issues/15600.
     """
     on_a_mesh = {keys: x for keys, x in by_path(params).items() if _has_automatic_axes(x)}
 

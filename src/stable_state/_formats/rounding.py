@@ -4,8 +4,10 @@ The noise is a hash of each element's index. That is many times cheaper than `ja
 no communication, however the array is sharded.
 
 Rounding is done on the bits, because under `jit` XLA removes a cast to bfloat16 that is followed by
-a cast back. For example, 1 + 2**-9 lies a quarter of the way from the bfloat16 value 1 to the next
-one. Adding 16 random bits below bfloat16's last bit carries into that bit a quarter of the time.
+a cast back (https://github.com/jax-ml/jax/issues/6283).
+
+For example, 1 + 2**-9 lies a quarter of the way from the bfloat16 value 1 to the next one. Adding
+16 random bits below bfloat16's last bit carries into that bit a quarter of the time.
 """
 
 import collections

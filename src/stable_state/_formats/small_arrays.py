@@ -23,6 +23,7 @@ from jax.interpreters import mlir
 from jaxtyping import Array, PyTree, UInt32
 
 from .._compat import any_staged
+from .._pytrees.partition import partition
 from .primitives import cpu_primitive
 
 _MOST_ELEMENTS = 4096  # The stacks are temporary copies, so larger arrays are left out.
@@ -79,12 +80,10 @@ def _is_small(leaf: object) -> bool:
 
 
 def _as_one_primitive(function: Function, calls: Sequence[tuple[PyTree, ...]]) -> list[Array]:
-    leaves, treedef = jax.tree.flatten(calls[0])
-    statics = [x if _is_static(x) else None for x in leaves]
+    _, combine = partition(calls[0], lambda leaf: not _is_static(leaf))
 
     def of_arrays(*arrays: Array) -> Array:
-        each = iter(arrays)
-        return function(*treedef.unflatten([next(each) if x is None else x for x in statics]))
+        return function(*combine(arrays))
 
     operands = [x for x in jax.tree.leaves(calls) if not _is_static(x)]
     return map_p.bind(*operands, function=of_arrays, count=len(calls))

@@ -99,7 +99,7 @@ def _stored_value(weight: Weight) -> Floats:
     """Returns the weight in float32.
 
     If the weight was cast from float32 in the same `jit`, XLA's GPU backend drops both casts. So
-    it is rounded once more, in a way that XLA keeps.
+    it is rounded once more, in a way that XLA keeps: https://github.com/openxla/xla/issues/41605.
     """
     return nearest(jax.lax.stop_gradient(weight).astype(FLOAT32), weight.dtype)
 

@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 from jaxtyping import Array, PyTree
 
 from .._compat import flax_nnx
+from .._pytrees.partition import partition
 from .._pytrees.paths import one_level
 from .._steps.calling import is_nnx_object
 from .._steps.statics import contents_of, has_contents, set_contents
@@ -89,24 +90,18 @@ class _Argument(str):
 
 def _call_traced(call: Callable[..., PyTree], arguments: dict[str, PyTree], run: Run) -> PyTree:
     """Traces `call` on the arrays among its arguments. Other leaves pass through unchanged."""
-    items, treedef = jax.tree.flatten_with_path(arguments)
-    arrays = {i: leaf for i, (_, leaf) in enumerate(items) if _is_array(leaf)}
-    returned = []
+    arrays, combine = partition(arguments, _is_array)
+    output_combiners = []
 
     def flat_call(*values: Array) -> list[Array]:
-        traced = dict(zip(arrays, values, strict=True))
-        output = call(treedef.unflatten([traced.get(i, x) for i, (_, x) in enumerate(items)]))
-        leaves, structure = jax.tree.flatten(output)
-        others = {i: _untraced(leaf) for i, leaf in enumerate(leaves) if not _is_array(leaf)}
-        returned[:] = structure, others
-        return [leaf for leaf in leaves if _is_array(leaf)]
+        output = jax.tree.map(_untraced, call(combine(values)))
+        results, combine_output = partition(output, _is_array)
+        output_combiners.append(combine_output)
+        return results
 
-    closed = jax.make_jaxpr(flat_call)(*arrays.values())
-    names = [_spell(items[i][0]) for i in arrays]
-    results = iter(run(closed, list(arrays.values()), names))
-    structure, others = returned
-    positions = range(structure.num_leaves)
-    return structure.unflatten([others[i] if i in others else next(results) for i in positions])
+    closed = jax.make_jaxpr(flat_call)(*arrays)
+    names = [_spell(keys) for keys, x in jax.tree.leaves_with_path(arguments) if _is_array(x)]
+    return output_combiners[0](run(closed, arrays, names))
 
 
 def _is_array(leaf: object) -> bool:
@@ -115,7 +110,8 @@ def _is_array(leaf: object) -> bool:
 
 def _untraced(leaf: object) -> object:
     """The gradient of an integer has no values, but may still be a tracer."""
-    return np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.Array) else leaf
+    is_float0 = isinstance(leaf, jax.Array) and not _is_array(leaf)
+    return np.zeros(np.shape(leaf), jax.dtypes.float0) if is_float0 else leaf
 
 
 def _spell(keys: jax.tree_util.KeyPath) -> str:

@@ -1,6 +1,7 @@
 """Running the inner optimizer's `update` again, in wider floats, if it raises on mixed dtypes.
 
-Optimizers that use `lax.cond` or `lax.while_loop` raise a `TypeError` before any cast could help.
+Optimizers that use `lax.cond` or `lax.while_loop` raise a `TypeError` before any cast could help
+(https://github.com/google-deepmind/optax/issues/1038).
 Each attempt is traced before it is run, so that a failed one has no effect.
 """
 
@@ -13,6 +14,7 @@ from .. import _compat
 from .._casting.enforce import OnDrift, recast
 from .._messages.errors import DriftError, DriftWarning, drift_error, drift_message, warn
 from .._pytrees.diff import compare
+from .._pytrees.partition import partition
 from .._pytrees.paths import Names, by_names
 from .._pytrees.types import (
     DType,
@@ -104,27 +106,18 @@ def _trace_apart(call: Call) -> Run | Failure:
     outcomes = []
 
     @_compat.inlined_jit
-    def arrays() -> dict[int, jax.Array]:
+    def arrays() -> list[jax.Array]:
         result = attempt(call)
         if isinstance(result, Failure):
             # The error's traceback holds tracers, so only the kind of error is kept.
             outcomes.append(Failure(TypeError() if _may_be_dtypes(result) else Exception()))
-            return {}
-        leaves, treedef = jax.tree.flatten(result)
-        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
-        outcomes.append(([None if i in traced else x for i, x in enumerate(leaves)], treedef))
+            return []
+        traced, combine = partition(result, lambda leaf: isinstance(leaf, jax.Array))
+        outcomes.append(combine)
         return traced
 
     arrays.trace()
-    if isinstance(outcomes[0], Failure):
-        return outcomes[0]
-    others, treedef = outcomes[0]
-
-    def run() -> Result:
-        traced = arrays()
-        return treedef.unflatten([traced.get(i, other) for i, other in enumerate(others)])
-
-    return run
+    return outcomes[0] if isinstance(outcomes[0], Failure) else lambda: outcomes[0](arrays())
 
 
 def _trace_first(call: Call) -> Run | Failure:

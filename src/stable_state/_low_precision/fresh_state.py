@@ -12,6 +12,7 @@ from .._formats.storage import encode_new, wrap
 from .._formats.weights import zero_residuals
 from .._messages.errors import warn_precision
 from .._messages.formatting import spell_paths
+from .._pytrees.partition import partition
 from .._pytrees.paths import by_names, names_of
 from .._pytrees.types import Leaf, Optimizer, dtype_of, is_concrete, is_half
 from .._steps.packing import pack, unpack
@@ -49,14 +50,12 @@ def fresh_state(
 
 def _stored_state(inner: Optimizer, parts: Parts, plan: Plan, params: PyTree) -> PyTree:
     """Builds narrow state in one compiled program, so that the float32 state never exists."""
-    leaves, treedef = jax.tree.flatten(params)
-    arrays = {position: x for position, x in enumerate(leaves) if is_concrete(x)}
+    arrays, combine = partition(params, is_concrete)
     if not plan.formats or not arrays or len(replicated_shardings(params)) > 1:
         return _encoded_state(inner, parts, plan, params)
 
-    def build(arrays: dict[int, Leaf]) -> PyTree:
-        traced = treedef.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return pack(_encoded_state(inner, parts, plan, traced))
+    def build(arrays: list[Leaf]) -> PyTree:
+        return pack(_encoded_state(inner, parts, plan, combine(arrays)))
 
     program = jax.jit(build, keep_unused=True)
     if not parts.has_foreign_code:

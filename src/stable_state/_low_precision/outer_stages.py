@@ -4,7 +4,8 @@
     chain, lookahead...    A protected update is the exact distance to a neighbouring value of the
                            weight. Scaled, it rounds away again
     flatten                It joins mixed dtypes into float32, which hides the narrow weights
-    inject_hyperparams     It casts Adam's `b2=0.999` to bfloat16, which gives 1, and NaN updates
+    inject_hyperparams     It casts Adam's `b2=0.999` to bfloat16, which gives 1, and NaN updates:
+                           https://github.com/google-deepmind/optax/issues/1414
 
 Only their frames on the call stack show these. A wrapper or a frame that this module does not
 understand is refused too.

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from .. import _compat
 from .._formats.fields import Place, with_places
+from .._pytrees.partition import partition
 from .._pytrees.types import Leaf, is_ref
 from .._steps.calling import positional_names
 from .._tracing.program import bodies_of, within
@@ -41,18 +42,14 @@ class FlatStep:
     ) -> "FlatStep":
         names = [*positional_names(step, len(args)), *kwargs]
         given = [*args, *kwargs.values()]
-        items = with_places(given)
-        positions = [i for i, (_, leaf) in enumerate(items) if _is_array(leaf) or is_ref(leaf)]
-        leaves, treedef = jax.tree.flatten(given)
-        refs = [n for n, position in enumerate(positions) if is_ref(leaves[position])]
-        arrays = [_abstract(leaves[position]) for position in positions]
+        places = [place for place, leaf in with_places(given) if _is_input(leaf)]
+        inputs, combine = partition(given, _is_input)
+        refs = [position for position, leaf in enumerate(inputs) if is_ref(leaf)]
+        arrays = [_abstract(leaf) for leaf in inputs]
         call, compiler_options = _compat.without_compiler_options(step, args, kwargs)
 
         def planned_step(*values: Array) -> list[Array]:
-            filled = list(leaves)
-            for position, x in zip(positions, values, strict=True):
-                filled[position] = jax.new_ref(x) if is_ref(leaves[position]) else x
-            arguments = treedef.unflatten(filled)
+            arguments = combine(jax.new_ref(x) if i in refs else x for i, x in enumerate(values))
             keywords = dict(zip(kwargs, arguments[len(args) :], strict=True))
             outputs = jax.tree.leaves(call(*arguments[: len(args)], **keywords))
             # What a step writes into a Flax NNX object or a Ref is an output too.
@@ -80,7 +77,7 @@ class FlatStep:
             jitted,
             options,
             [x if sharding is None else x.update(sharding=sharding) for x, sharding in pairs],
-            [(names[items[i][0].keys[0].idx], items[i][0]) for i in positions],
+            [(names[place.keys[0].idx], place) for place in places],
             list(traced.out_info),
             _bytes_closed_over(closed),
             {primitive for primitive in primitives if primitive.name in _compat.UNEXPORTABLE},
@@ -106,8 +103,8 @@ def _constants(closed: Any) -> Iterator[Leaf]:
             yield from _constants(body)
 
 
-def _is_array(leaf: Leaf) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+def _is_input(leaf: Leaf) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct) or is_ref(leaf)
 
 
 def _abstract(x: Leaf) -> jax.ShapeDtypeStruct:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Sharding
 from jaxtyping import PyTree
 
@@ -70,7 +71,7 @@ def memory(
         load_plugin()
     with _explaining_cudnn():
         flat = FlatStep.of(step, args, kwargs)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         options = flat.options.compiler_options | {
             "xla_dump_to": folder,
             "xla_dump_hlo_as_text": True,
@@ -110,6 +111,22 @@ def memory(
         card=card,
         compiled=compiled,
     )
+
+
+@contextlib.contextmanager
+def _without_persistent_cache() -> Iterator[None]:
+    """XLA dumps nothing for a program that is loaded from JAX's cache on disk."""
+
+    def switch(is_enabled: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", is_enabled)
+        compilation_cache.reset_cache()  # It reads that setting only once.
+
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(was_enabled)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from .. import _compat
 from .._compat import PyTreeDef
+from .._pytrees.partition import partition
 from .._pytrees.types import Kind, Leaf, as_operand, aval_of, dtype_of, kind_of, type_of
 
 
@@ -86,15 +87,12 @@ def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
 
 def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Failure:
     """Like `jax.eval_shape`, but leaves that are not arrays pass through, and nothing is cached."""
-    leaves, treedef = jax.tree.flatten(arguments)
-    positions = [i for i, leaf in enumerate(leaves) if aval_of(leaf) is not None]
+    leaves, combine = partition(arguments, lambda leaf: aval_of(leaf) is not None)
     outcomes = []
 
     def flat_function(*arrays: Array) -> list[Leaf]:
-        filled = list(leaves)
-        for position, array in zip(positions, arrays, strict=True):
-            filled[position] = _as_varying_as(array, leaves[position])
-        result = attempt(lambda: function(*treedef.unflatten(filled)))
+        filled = [_as_varying_as(array, leaf) for array, leaf in zip(arrays, leaves, strict=True)]
+        result = attempt(lambda: function(*combine(filled)))
         if isinstance(result, Failure):
             outcomes.append(result)
             return []
@@ -104,7 +102,7 @@ def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Fa
 
     # A caught exception holds tracers in its traceback, which JAX would report as a leak.
     with jax.disable_jit(False), jax.check_tracer_leaks(False):
-        closed = jax.make_jaxpr(flat_function)(*(as_operand(leaves[i]) for i in positions))
+        closed = jax.make_jaxpr(flat_function)(*(as_operand(leaf) for leaf in leaves))
     outcome = outcomes.pop()
     if isinstance(outcome, Failure):
         return outcome
