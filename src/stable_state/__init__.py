@@ -24,7 +24,7 @@ from ._pytrees.diff import Drift, diff
 from ._pytrees.types import LeafType
 from ._stabilize import stabilize
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Audit",

@@ -27,7 +27,8 @@ def cast_like(
     """Casts `tree` to the types of `like`, as far as the cast rules allow.
 
     Outside `jit`, each array also moves to the devices and layout of its counterpart. A restored
-    checkpoint then runs on the program that was compiled for `like`.
+    checkpoint then runs on the program that was compiled for `like`. To cast without moving, give
+    it `ShapeDtypeStruct`s that have no sharding.
 
     Args:
         tree: The values to cast.

@@ -158,6 +158,10 @@ def grad(  # pyright: ignore[reportInconsistentOverload]
     Leaves that cannot be differentiated, such as booleans, keys, functions and strings, get `None`.
     So do the Python numbers in Equinox's layers, such as a dropout rate.
 
+    A Python float in an Equinox module of your own does get a gradient, with one `DriftWarning`,
+    because `equinox.filter_grad` would give it none. If a `custom_vjp` rule returns the wrong dtype
+    for an argument, the gradient is cast, unless another operation uses it first and JAX raises.
+
     Args:
         fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux=True`.
         argnums: The position of the argument to differentiate, or a sequence of positions.
@@ -166,7 +170,8 @@ def grad(  # pyright: ignore[reportInconsistentOverload]
         allow_int: As in `jax.grad`.
         reduce_axes: As in `jax.grad`.
         integers: `"skip"` gives integer leaves a gradient of `None`. `"lift"` differentiates them
-            as floats, in the dtype of the loss.
+            as floats, in the dtype of the loss. It gives a `PrecisionWarning` if that rounds them,
+            or under `jit` whenever the loss is in half precision.
         **jax_keywords: Any other keywords that your version of `jax.grad` takes.
 
     Returns:

@@ -64,10 +64,29 @@ def stabilize(
     bfloat16 or float16 weights, the optimizer runs in float32, and its steps are rounded onto the
     weights so that small ones are not lost. To save memory, pass a `state_dtype`.
 
+    A protected weight is not changed by a zero update or a skipped step. A step that takes away
+    more than half of it is itself rounded. You may edit or reload the weights: a residual is a
+    fraction of the weight's last bit, so it is never more than half of that bit of the new value.
+
+    With default options and float32 parameters, `tx.init` is called exactly once. Otherwise `tx` is
+    also traced on abstract values, once for each type of parameters:
+
+    - With half-precision weights, `init` and `update` are traced, to find which weights are frozen,
+      whether the updates use a copy of the weights, and whether promotion changes anything.
+    - With narrow state, `init` is traced on slightly different shapes too, to find the leaves that
+      have one number per weight. If that fails, your own leaves stay in float32, with a warning.
+
+    The real call to `init` comes last, so an optimizer that keeps its parameters is left with the
+    real ones. If `update` has to run again on wider floats, JAX's side effects still happen once,
+    but plain Python code may run more often. A function among the extra arguments, such as
+    `value_fn`, gets its first argument in the model's own dtypes. For that it is wrapped in a
+    pytree that forwards its attributes.
+
     Args:
         tx: Any `optax.GradientTransformation`, or an `optax.MultiSteps`. Wrap the outermost one.
         on_drift: What to do when a type changes. `"cast"` casts it back if the cast rules allow
-            that, `"warn"` also warns of each cast, and `"raise"` raises `DriftError`.
+            that, `"warn"` also warns of each cast, and `"raise"` raises `DriftError`. That covers
+            the updates too, but not the conversions for half precision and narrow state.
         updates_like: Whose dtypes the updates get. `"params"` uses the parameters, or the gradients
             if `update` is given no parameters. `"grads"` uses the gradients, and `None` casts
             nothing. Those two are for a stage inside a chain, and protect no weights.

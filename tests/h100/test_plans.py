@@ -87,3 +87,9 @@ def test_a_step_for_this_machines_devices_in_a_program_that_sets_no_platform():
 @pytest.mark.parametrize("page", NEED_CUDA_PLUGIN)
 def test_page(page):
     run_page(page)
+
+
+def test_the_benchmark_of_a_stock_model():
+    command = [sys.executable, ROOT / "benchmarks/qwen.py", "--layers", "1", "--only", "float32"]
+    output = subprocess.check_output([*command, "--table"], text=True)
+    assert "optimizer.mu" in output and " from qwen.py:" in output and "It fits" in output

@@ -145,6 +145,12 @@ def test_a_ref_is_an_argument_that_is_updated_in_place():
         ss.memory(lambda: step(ref), on="H100")
 
 
+def test_what_needs_the_real_devices_is_refused():
+    step = lambda w: jax.debug.inspect_array_sharding(w, callback=print) or w / 2
+    with pytest.raises(ValueError, match="call memory without `on`"):
+        plan(step, shaped(4))
+
+
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))
 
 

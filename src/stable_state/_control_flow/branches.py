@@ -48,6 +48,10 @@ def cond(
     is broadcast to the other branch's shape. Leaves that are not arrays are allowed if both
     branches return the same one.
 
+    Under `vmap` every branch runs on every element, but a run-time check in a nested `cond` still
+    raises only for the branch that is taken, unless a `jit`, a loop or a `lax.cond` lies between
+    the two. Under `jax.disable_jit()`, each branch is also traced for its types, if it can be.
+
     Args:
         pred: A boolean scalar that chooses the branch.
         true_fun: The function to call on `operands` if `pred` is true.

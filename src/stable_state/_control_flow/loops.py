@@ -99,6 +99,17 @@ def scan(
     A Python scalar that the body only adds half-precision values to is summed in float32, and
     returned in the dtype that `lax` would give it.
 
+    A leaf that is no array must not hold data, because the body sees it only while it is traced.
+    These raise `DriftError`: a NumPy array whose dtype JAX does not support, a sequence in `xs` or
+    an object there that holds arrays of the scan's length, and an object that the body changes in
+    place or that would carry a tracer out. The Python numbers in Equinox's own layers, such as a
+    dropout rate, are passed through too if the body cannot trace them.
+
+    Each widening traces the body again, with any loops inside it. Outside 64-bit mode no float
+    holds every int32, and no integer holds both int32 and uint32. Then the loop takes a 32-bit
+    dtype, and checks the values at run time. Under `jax.disable_jit()`, the carry is checked on
+    every step, and widening starts the loop again.
+
     Args:
         f: The body, a function from `(carry, x)` to `(carry, y)`.
         init: The initial carry.
@@ -109,7 +120,8 @@ def scan(
         _split_transpose: Passed on to `lax.scan`.
         on_drift: What to do when the body changes the carry's type. `"widen"` starts the carry in
             the narrowest type that loses nothing. `"cast"` casts it back on every step, `"warn"`
-            also warns of each such cast, and `"raise"` raises `DriftError`.
+            also warns of each such cast, and `"raise"` raises `DriftError` for anything but the
+            one round of promotion that `lax` itself does.
         check_values: Which casts are checked at run time. By default it is those that could wrap
             an integer, and all that remain after widening. `True` checks every cast for overflow
             and for a changed integer, and `False` checks nothing.

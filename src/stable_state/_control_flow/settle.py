@@ -47,6 +47,11 @@ def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Ca
     step fills becomes zeros. A Python scalar that the step only adds to becomes float32 rather than
     half-precision, in which it would stall. The step is only traced, so nothing is computed.
 
+    No value changes, unless the step turns a Python float into a dtype that is too narrow for it.
+    Then it is rounded, with a `PrecisionWarning`. A strongly typed leaf that the step resets to a
+    Python scalar is left as it is. Loops accept that, and under `jit`, `stabilize_step` prevents
+    the second trace.
+
     Args:
         step: A function from `(carry, *args)` to the next carry.
         carry: The initial carry. Its leaves may be `ShapeDtypeStruct`s.

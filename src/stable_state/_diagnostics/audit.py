@@ -43,6 +43,23 @@ def audit(tx: Optimizer, params: PyTree, *, loss: Loss | None = None) -> Audit:
     parameters is also trained beside a float32 run. If that takes long, progress is printed to
     stderr.
 
+    There are three findings. A small leaf is allowed more error, as it averages out less noise.
+
+    - *Stalls:* the mean magnitude of a narrow leaf of the state is more than 20% from float32's.
+    - *Wrong updates:* a parameter's updates are not finite, or their size or direction is more than
+      20% off over 750 steps, unless they still reach float32's loss on a regression, as SOAP's do.
+      So are noisy weights under an optimizer that noise misleads, rows that do not come to rest,
+      and updates that change when very small or very large gradients come in float16.
+    - *Stuck weights:* a weight loses more than 20% of its updates to rounding. This is judged only
+      for the parameters as given.
+
+    The trial uses a corner of each parameter and made-up gradients: 1,500 steps of about 1, then
+    1,500 of about 1/8, 750 that are correlated between rows, and 1,500 in which half of the rows
+    get none. So an optimizer whose steps scale with the gradient, such as SGD, is judged at that
+    scale and not at yours. A `ShapeDtypeStruct` is taken to hold weights of 0.05. Complex
+    parameters stay complex in every mix, and the learning rate keeps its dtype. The 8-bit state of
+    a `stabilize` inside another optimizer is not judged, so audit that one by itself.
+
     Args:
         tx: The optimizer, bare or stabilized.
         params: The parameters, as arrays or `ShapeDtypeStruct`s.
@@ -50,9 +67,10 @@ def audit(tx: Optimizer, params: PyTree, *, loss: Loss | None = None) -> Audit:
             `value_fn`. It is only traced. The default is a quadratic.
 
     Returns:
-        An `Audit`, which prints as a table and is false if nothing needs fixing. For a stabilized
-        optimizer, only the parameters as given count. Its `options` are the keywords for
-        `stabilize` that we recommend.
+        An `Audit`, which prints as a table and is false if nothing needs fixing. If `tx` is already
+        stabilized, or the parameters have floats of several widths, only a finding for the
+        parameters as given makes it true, and the other mixes are shown for information. Its
+        `options` are the keywords for `stabilize` that we recommend.
 
     Raises:
         TypeError: If `tx` is not an optimizer, or `loss` does not return a scalar.

@@ -135,6 +135,15 @@ def explain(
 
     Two steps are traced and nothing is computed, so `ShapeDtypeStruct`s can stand in for arrays.
 
+    A leaf is followed through `jit`, `cond`, loops, `checkpoint` and custom derivatives, and each
+    line that converts it is listed. If that line is in a library, so is the line of yours that led
+    there. If the leaf is replaced and no single line is responsible, the report says "source line
+    not found". If a `lax` loop or branch inside the step raises, it gives that call's line, JAX's
+    reason, and the replacement to use.
+
+    `DriftError` and the assertions show the same lines. To stay fast, a `DriftError` leaves them
+    out for trees of more than 5,000 leaves. `explain` has no such limit.
+
     Args:
         step: A function from `(carry, *args, **kwargs)` to the next carry.
         carry: The initial carry.

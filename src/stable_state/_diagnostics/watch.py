@@ -28,6 +28,13 @@ def watch(function: Function, *, on_drift: Literal["warn", "raise"] = "warn") ->
     function itself, the report also names the line that changed it. The function is called as it
     is, and no array is kept alive.
 
+    - The arguments are compared with the most similar of the last 16 compiles. One made with
+      `.lower().compile()` on the watched function counts too.
+    - If the function runs several programs, and one has already taken a donated argument, `"raise"`
+      only warns.
+    - It ignores what a callback or `debug_nans` compiles, JAX's profile-guided recompile, and calls
+      under `grad` or `vmap`. It cannot report a program that is already in JAX's cache.
+
     Args:
         function: A function of any signature, from `jax.jit`, `equinox.filter_jit` or `nnx.jit`.
         on_drift: `"warn"` gives a `DriftWarning`. `"raise"` raises `DriftError` before the new

@@ -25,7 +25,13 @@ QUICKLY = {"xla_backend_optimization_level": 0}
 def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
     """The step's shardings may name this machine's devices. An export makes them positions."""
     arrays, options = step.arrays, step.options
-    exported = export_with_stand_ins(step.jitted, step.unexportable)(*arrays)
+    try:
+        exported = export_with_stand_ins(step.jitted, step.unexportable)(*arrays)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"memory cannot plan this step for a GPU that is not here: {error}. Take that operation "
+            "out of the step, or call memory without `on`, on a machine that has the GPU."
+        ) from error
     mesh = _mesh_like(arrays, _described(card, exported.nr_devices))
     replicated = NamedSharding(mesh, PartitionSpec())
     shardings = exported.in_shardings_jax(mesh)

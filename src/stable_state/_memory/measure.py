@@ -57,7 +57,8 @@ def memory(
     Raises:
         ImportError: If `on` is given, and JAX's CUDA plugin, or cuDNN for a step that uses it, is
             not installed.
-        ValueError: If `on` is anything else, or the step closes over a Ref.
+        ValueError: If `on` is anything else, if the step closes over a Ref, or if it has an
+            operation that cannot be compiled without the GPU.
 
     Examples:
         >>> import jax
