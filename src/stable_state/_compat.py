@@ -19,8 +19,7 @@ from jax.core import AbstractValue, ShapedArray
 from jax.experimental.layout import with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
@@ -51,8 +50,7 @@ _Layout = _newest("jax.experimental.layout.DeviceLocalLayout", "jax.experimental
 _ManualAxisType = _newest("jax.sharding.ManualAxisType")
 _Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
 current_trace = _newest("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
-_jit_p = _newest("jax.extend.core.primitives.jit_p", "jax.extend.core.primitives.pjit_p")
-_Jitted = type(jax.jit(abs))
+jit_p = _newest("jax.extend.core.primitives.jit_p", "jax.extend.core.primitives.pjit_p")
 _make_user_context = _newest("jax.make_user_context")
 
 # Types
@@ -205,14 +203,6 @@ CALLS = {
     "custom_vjp_call_jaxpr",
 }
 CHECKPOINTS = {"checkpoint", "remat2", "remat"}
-UNEXPORTABLE = {
-    "debug_callback",
-    "debug_print",
-    "io_callback",
-    "pure_callback",
-    "dot_product_attention_fwd_wrapper",
-    "dot_product_attention_bwd_wrapper",
-}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.
 CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
@@ -284,100 +274,6 @@ def closed_callee_of(eqn: JaxprEqn) -> Any:
     return None
 
 
-class JitOptions(NamedTuple):
-    """What a function's own `jit` says about each input and output. `None` leaves it open."""
-
-    donated: tuple[int, ...]
-    in_shardings: list[Sharding | None]
-    out_shardings: list[Sharding | None]
-    keep_unused: bool
-    compiler_options: dict[str, Any]
-
-
-def options_of_jits(jaxpr: Jaxpr) -> JitOptions:
-    """Reads the options of the `jit`s that take the jaxpr's inputs or give its outputs."""
-    donated = set()
-    shardings = {}
-    keep_unused = False
-    compiler_options = {}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("jit", "pjit"):
-            keep_unused |= eqn.params["keep_unused"]
-            compiler_options.update(eqn.params["compiler_options_kvs"])
-            flags = zip(eqn.invars, eqn.params["donated_invars"], strict=True)
-            donated.update(id(var) for var, is_donated in flags if is_donated)
-            given = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-            pairs = zip([*eqn.invars, *eqn.outvars], given, strict=True)
-            shardings.update((id(var), s) for var, s in pairs if isinstance(s, Sharding))
-    return JitOptions(
-        tuple(i for i, var in enumerate(jaxpr.invars) if id(var) in donated),
-        [shardings.get(id(var)) for var in jaxpr.invars],
-        [shardings.get(id(var)) for var in jaxpr.outvars],
-        keep_unused,
-        compiler_options,
-    )
-
-
-def without_compiler_options(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Parts a `jax.jit` from its compiler options, with which older JAX cannot call it in a trace.
-
-    The function that is returned may flatten its results.
-    """
-    traced = function.trace(*args, **kwargs) if type(function) is _Jitted else None
-    params = getattr(traced, "_params", {})
-    if traced is None or not params.get("compiler_options_kvs"):
-        return function, {}
-
-    def call(*args: Any, **kwargs: Any) -> list[Array]:
-        # The static arguments are those that match none of the trace's inputs.
-        leaves = (
-            x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.Array | int | float)
-        )
-        operands = [
-            next(
-                x for x in leaves if (np.shape(x), jax.typeof(x).dtype) == (info.shape, info.dtype)
-            )
-            for info in jax.tree.leaves(traced.args_info)
-        ]
-        return _jit_p.bind(*traced._consts, *operands, **params | {"compiler_options_kvs": ()})
-
-    return call, dict(params["compiler_options_kvs"])
-
-
-def export_with_stand_ins(step: jax.stages.Wrapped, replaced: Iterable[Primitive]) -> Any:
-    """Returns a function that exports `step` for CUDA, without these primitives.
-
-    In the place of each, barriers make its operands and its results exist in memory together.
-    """
-
-    def stand_in(context: Any, *operands: Any, **_: Any) -> list[Any]:
-        def after(arrays: Sequence[Array], values: Sequence[Array]) -> list[Array]:
-            flag = jax.lax.optimization_barrier(np.True_)
-            for x in arrays:
-                flag |= (x == x).all()
-            return [jax.lax.select(flag, x, jax.lax.full_like(x, 0)) for x in values]
-
-        def results(*arrays: Array) -> list[Array]:
-            avals = enumerate(context.avals_out, 1)  # XLA would merge equal results.
-            filled = [jax.lax.full(aval.shape, number, aval.dtype) for number, aval in avals]
-            held = jax.lax.optimization_barrier(arrays)
-            return after(*jax.lax.optimization_barrier((held, after(held, filled))))
-
-        plain = context.replace(tokens_in=mlir.TokenSet(), tokens_out=None)
-        context.set_tokens_out(context.tokens_in)
-        return mlir.lower_fun(results)(plain, *operands)
-
-    # The export is never saved, so its custom calls need not be stable between versions.
-    return jax.export.export(
-        step,
-        platforms=["cuda"],
-        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ALL")],
-        _override_lowering_rules=tuple((primitive, stand_in) for primitive in replaced),
-    )
-
-
 def _opened(jaxpr: Any) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
@@ -419,13 +315,15 @@ def shardings_of_call(eqn: JaxprEqn) -> tuple[list[Any], list[Any]] | None:
     params = eqn.params
     if eqn.primitive.name not in ("jit", "pjit"):
         return [], []
-    given = [s for s in params["in_shardings"] + params["out_shardings"] if isinstance(s, Sharding)]
+    given: list[Any] = [
+        s for s in params["in_shardings"] + params["out_shardings"] if isinstance(s, Sharding)
+    ]
     is_plain = all(isinstance(s, NamedSharding) and s.memory_kind != "pinned_host" for s in given)
     if not is_plain or any(params["in_layouts"] + params["out_layouts"]):
         return None
 
     def constraints(shardings: Sequence[Any]) -> list[Any]:
-        return [s if isinstance(s, Sharding) and s.mesh.auto_axes else None for s in shardings]
+        return [s if isinstance(s, NamedSharding) and s.mesh.auto_axes else None for s in shardings]
 
     if any(s.mesh.auto_axes and s.mesh.explicit_axes for s in given):
         return None

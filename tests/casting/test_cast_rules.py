@@ -141,6 +141,7 @@ def test_a_tree_nested_200_deep(bottom):
     assert not ss.diff(before, ss.fori_loop(0, 2, lambda _, c: c, before))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [0.5, None])
 def test_an_error_about_100_000_leaves_is_short(after):
     with pytest.raises(ss.DriftError, match="99,980 more") as caught:

@@ -27,6 +27,7 @@ def checked(x, dtype):
     ]
 
 
+@pytest.mark.slow
 @eager_and_jit
 @pytest.mark.parametrize(
     ("safe", "unsafe", "source", "target", "message"),

@@ -97,6 +97,7 @@ def test_noise_in_shard_map_differs_between_shards_and_not_between_replicas():
     assert_close((shards[0] == shards[2] - 2**-6).mean(), 0.5, atol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 def test_equal_replicas_stay_equal_in_shard_map(options):
     tx, w = ss.stabilize(optax.adam(0.01), **options), jnp.linspace(1, 2, 64).astype(bf16)

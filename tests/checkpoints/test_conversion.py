@@ -61,6 +61,7 @@ def test_every_setting_is_told_to_convert_and_converts(old, new, after_one_step)
     assert_close(mean(nu / want), 1, rtol=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_converting_to_the_same_setting_keeps_every_value(name, after_one_step):
     w, state = after_one_step[name]

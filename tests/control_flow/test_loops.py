@@ -422,6 +422,7 @@ RESTRUCTURINGS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.sampled_from(RESTRUCTURINGS), st.sampled_from([0, 0.5, np.int8(1)]), st.booleans())
 def test_any_change_of_structure_raises_with_its_path(restructure, start, also_drifts):

@@ -234,6 +234,7 @@ def test_each_member_of_an_ensemble_has_its_own_scale():
     assert_close(ss.plain_state(converted).trace, values[::-1], rtol=0.13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shards_of_different_scale_decode_as_one_array(check_vma):
     values = jnp.array([1e-3, 1e-2, 1, 10])[:, None] * jnp.linspace(1, 1.5, 2048)

@@ -141,6 +141,7 @@ def assert_follows_float32(history, is_gpu):
     assert abs(got[-1000:, has_stopped]).sum() < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", "lion", "momentum"])
 def test_a_row_that_gets_no_gradient_stops(name):
     sizes = np.where(TIME < 100, 1, [1, 0])

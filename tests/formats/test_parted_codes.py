@@ -41,6 +41,7 @@ def fields_swapped(tx):
     return jax.tree.map(swap, (GRADS, warmed(tx)), is_leaf=is_model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mistake", [inner_alone, through_float32, mean_of_replicas, fields_swapped]
 )

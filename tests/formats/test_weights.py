@@ -43,6 +43,7 @@ def test_small_steps_move_the_weights_as_in_float32(options, dtype):
     assert moved(ss.stabilize(bare, state_dtype=f32, weights="nearest"), w) == 0
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize(("options", "atol"), [({}, 2e-5), (EIGHT_BIT, 3e-3)])
 def test_compensated_weights_follow_float32_element_by_element(dtype, options, atol):
@@ -67,6 +68,7 @@ def test_float16_steps_below_its_smallest_number(weights):
     assert_close(mean(trained(tx, jnp.zeros(4096, f16), -jnp.ones(4096), 1000)[0]), 1e-5, rtol=0.02)
 
 
+@pytest.mark.slow
 @protected
 @eager_and_jit
 @pytest.mark.parametrize("apply", [optax.apply_updates, eqx.apply_updates])
@@ -143,6 +145,7 @@ def test_a_derivative_passes_through_the_rounding(weights):
     assert_close(jax.grad(after)(1e-3), -3)
 
 
+@pytest.mark.slow
 @protected
 @halves
 def test_under_strict_promotion(options, dtype):
@@ -172,6 +175,7 @@ def test_master_weights_inside_another_optimizer():
     assert_close(ss.master_weights(*trained(tx, w, w, 1)), [[1 - 2**-12], [1]])
 
 
+@pytest.mark.slow
 @protected
 @pytest.mark.parametrize("dtype", [bf16, f32])
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ import stable_state as ss
 pytestmark = pytest.mark.filterwarnings("error:fuse_backward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name):
     check(MODELS[name](), optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, 0.5)))
@@ -115,6 +116,7 @@ def test_the_backward_pass_is_repeated_only_for_a_value_from_all_layers(
     assert passes(step, params, jax.eval_shape(tx.init, params), X) == scans * (1 + backward_passes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1024.0, np.inf])
 def test_loss_scaling_a_weight_average_and_other_outputs(scale):
     params, loss = plain()
@@ -174,6 +176,7 @@ def test_a_half_precision_sum_over_many_layers_does_not_stall():
     assert jax.jit(step)(jnp.ones((512, 1), bf16)) == 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "operation"),
     [
@@ -223,6 +226,7 @@ def layers_at_each_time(p, x):
     return (lax.scan(advance, x[0], x)[0] ** 2).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [first_layer_apart, stacked_in_the_step, layers_at_each_time])
 def test_scanned_layers_that_cannot_be_fused_are_named_and_not_refused(loss):
     params = stack(1)

@@ -39,6 +39,7 @@ def test_data_parallelism_by_vmap(reduce):
     alike(jax.vmap(replica, (None, 0), None, axis_name="i"), W, W + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_layer", [None, 0, 2])
 @pytest.mark.parametrize(
     "is_good", [lambda g: jnp.isfinite(g).all(), lambda g: ~jnp.isinf(g).any()], ids=["all", "any"]
@@ -114,6 +115,7 @@ def test_nested_checkpoints():
     check((params, jax.checkpoint(jax.checkpoint(loss))), CLIPPED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [PartitionSpec(None, "d"), PartitionSpec("d")])
 @pytest.mark.parametrize("way", ["out_shardings", "constraint", "whole step"])
 def test_the_steps_own_shardings_are_kept(spec, way):
@@ -137,6 +139,7 @@ def test_a_constraint_on_the_layer_axis_of_a_gradient_is_kept():
     assert got.sharding.is_equivalent_to(want.sharding, 2)
 
 
+@pytest.mark.slow
 @recent_jax
 @pytest.mark.parametrize("name", ["plain", "listed"])
 def test_a_ref_is_written_once(name):
@@ -145,7 +148,7 @@ def test_a_ref_is_written_once(name):
     def step(params, total):
         grads = jax.grad(loss)(params, X)
         total[...] += norm(grads)
-        return jax.tree.map(lambda w, g, size=total[...]: w - g / size, params, grads)
+        return jax.tree.map(lambda w, g, size=total[...] * norm(grads): w - g / size, params, grads)
 
     refs = jax.new_ref(jnp.ones(())), jax.new_ref(jnp.ones(()))
     got, want = jax.jit(ss.fuse_backward(step))(params, refs[0]), jax.jit(step)(params, refs[1])
@@ -161,6 +164,7 @@ def test_a_gradient_with_an_integer_leaf():
     assert got[1].dtype == jax.dtypes.float0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "listed"])
 def test_a_norm_in_64_bits(name):
     params, loss = MODELS[name]()

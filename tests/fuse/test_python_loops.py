@@ -46,6 +46,7 @@ def test_the_backward_pass_is_repeated_only_for_a_value_from_all_layers(tx, repe
     assert "cond" not in fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LISTED)
 def test_the_second_pass_waits_behind_a_barrier(name):
     params, loss = LISTED[name]()
@@ -55,6 +56,7 @@ def test_the_second_pass_waits_behind_a_barrier(name):
     assert after.count("dot_general") >= LAYERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["skipping", "accumulating"])
 def test_optimizers(name):
     check(listed(), OPTIMIZERS[name])

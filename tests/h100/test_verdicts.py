@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 from plans import GB, plan, shaped
 from support import EIGHT_BIT, bf16, f32, mesh_of
@@ -145,10 +146,23 @@ def test_a_ref_is_an_argument_that_is_updated_in_place():
         ss.memory(lambda: step(ref), on="H100")
 
 
+def on_four_gpus(x):
+    mesh = jax.sharding.AbstractMesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    return x.update(sharding=NamedSharding(mesh, PartitionSpec("d")))
+
+
+@pytest.mark.parametrize("name", ["debug.print", "error_if", "cudnn"])
+def test_a_step_on_an_abstract_mesh_with(name):
+    most = 4e7 if name == "error_if" else 1.5e7  # A callback's results are whole on each device.
+    assert 4e6 < plan(STEPS[name], on_four_gpus(shaped(8, 1024, 8, 128))).peak < most
+
+
 def test_what_needs_the_real_devices_is_refused():
-    step = lambda w: jax.debug.inspect_array_sharding(w, callback=print) or w / 2
+    step = custom_partitioning(halve)
+    step.def_partition(partition=print, sharding_rule="i -> i")
+    w = shaped(4).update(sharding=NamedSharding(mesh_of(), PartitionSpec("d")))
     with pytest.raises(ValueError, match="call memory without `on`"):
-        plan(step, shaped(4))
+        plan(lambda w: step(w), w)
 
 
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-5))

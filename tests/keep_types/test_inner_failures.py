@@ -86,6 +86,7 @@ def test_an_unrelated_error_surfaces_as_itself(wrap, kind):
         assert type(caught.value) is kind
 
 
+@pytest.mark.slow
 @eager_and_jit
 def test_a_failed_attempt_leaks_nothing(wrap):
     tx = ss.stabilize(optax.chain(before(lambda _: None), guarded()), weights="nearest")
@@ -123,6 +124,7 @@ def test_raise_reports_instead_of_curing(wrap):
         two_steps(ss.stabilize(guarded(), on_drift="raise", weights="nearest"), wrap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["zoom", "backtracking"])
 @pytest.mark.parametrize(("model", "options"), [(f32, {}), (bf16, {"state_dtype": f32})])
 def test_value_fn_sees_the_models_dtype(x64, search, model, options):
@@ -140,6 +142,7 @@ def test_value_fn_sees_the_models_dtype(x64, search, model, options):
     assert_close(w, 2, atol=0.05)
 
 
+@pytest.mark.slow
 def test_value_fn_keeps_its_own_keyword_arguments():
     def loss(w, target):
         assert w.dtype == target.dtype == bf16

@@ -153,6 +153,7 @@ def test_lookahead(like, want):
     assert types(state) == types(tx.init(params))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filtered", [True, False])
 def test_equinox_model(filtered):
     mlp = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0), dtype=bf16)
@@ -185,6 +186,7 @@ def test_extra_arguments_are_forwarded_or_rejected():
     assert_close(chained.update(jnp.ones(2), chained.init(0.0), value=1.0)[0], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gradient", ["float0", "None"])
 @pytest.mark.parametrize("make", [optax.adamw, optax.lamb, optax.contrib.schedule_free_adamw])
 def test_integers_and_booleans_are_left_unchanged(gradient, make):
@@ -265,6 +267,7 @@ def test_warn_repairs_and_reports():
     assert types(new) == types(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_drift", ["raise", "warn"])
 @pytest.mark.parametrize("options", [{}, {"state_dtype": bf16}, *SOME_PROTECTED.values()])
 def test_storage_is_not_drift(options, on_drift):

@@ -91,6 +91,7 @@ BY_DTYPE = {
 }
 
 
+@pytest.mark.slow
 @promoting
 @eager_and_jit
 @pytest.mark.parametrize("name", BY_DTYPE)
@@ -144,6 +145,7 @@ def test_functions_that_optax_calls_inside_update_see_the_users_dtypes(name):
     assert seen == {jnp.dtype(bf16)}
 
 
+@pytest.mark.slow
 @any_setting
 @pytest.mark.parametrize("grad", [ss.grad, functools.partial(jax.grad, allow_int=True)])
 @pytest.mark.parametrize(
@@ -302,6 +304,7 @@ def measured():
     )
 
 
+@pytest.mark.slow
 @any_setting
 @pytest.mark.parametrize("name", ["monitor", "lookahead"])
 def test_an_optimizer_that_outgrows_its_state_names_a_cure_that_works(options, name):

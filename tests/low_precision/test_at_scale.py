@@ -36,6 +36,7 @@ def fraction_on_one_device(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree)) / nbytes(tree)
 
 
+@pytest.mark.slow
 @narrow
 @recent_jax
 def test_zero1_gathers_no_more_than_bare_optax(options):
@@ -54,6 +55,7 @@ def test_zero1_gathers_no_more_than_bare_optax(options):
     assert fraction_on_one_device(state) < 0.26
 
 
+@pytest.mark.slow
 @narrow
 def test_state_is_born_sharded_unless_the_user_says_otherwise(options):
     tx, mesh = ss.stabilize(optax.adam(0.1), **options), mesh_of()
@@ -128,6 +130,7 @@ def test_state_that_the_optimizer_offloads_itself_starts_on_the_host(state_dtype
     assert {x.sharding.memory_kind for x in arrays} == {"pinned_host"}
 
 
+@pytest.mark.slow
 @recent_jax
 @pytest.mark.parametrize("options", [{}, PROTECTED["8bit-compensated"]])
 def test_offloaded_state_gives_the_same_bits_when_it_is_fetched_in_stages(options):
@@ -187,6 +190,7 @@ def test_sharded_state_is_converted_without_gathering_it(options):
     assert "all-gather" not in dict(collectives(jax.jit(ss.convert_state), old, like))
 
 
+@pytest.mark.slow
 @narrow
 def test_an_ensembles_state_is_converted(options):
     bare, w = optax.trace(0.9), W[:4]

@@ -36,6 +36,7 @@ def per_device(way, run):
     return jax.pmap(run) if way == "pmap" else sharded(run, check_vma=way == "checked")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init_is_inside", [True, False])
 @pytest.mark.parametrize("way", ["pmap", "checked", "unchecked"])
 def test_a_sweep_has_no_collective_and_survives_a_run_that_diverges(way, init_is_inside):

@@ -64,6 +64,7 @@ def test_nothing_that_came_before_changes_an_update(name, options, call, earlier
     assert outcome(make(), arguments[0], restored, arguments[2]) == want
 
 
+@pytest.mark.slow
 def test_a_restored_run_takes_the_same_steps_with_every_cache_cleared():
     make = lambda: ss.stabilize(optax.adam(0.01), **EIGHT_BIT)
     params, tx = model(bf16), make()
@@ -74,6 +75,7 @@ def test_a_restored_run_takes_the_same_steps_with_every_cache_cleared():
     assert_same_bits(jax.jit(fixed_step(make(), params))(pickle.loads(saved)), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [EIGHT_BIT, {"weights": "stochastic"}])
 def test_without_params_the_state_says_whether_they_are_needed(options):
     tx = ss.stabilize(optax.adam(0.125), **options)

@@ -45,6 +45,7 @@ def compiled_step(tx, layers):
     return training_step(tx).lower((layers, tx.init(layers)), jnp.ones((4, 256))).compile()
 
 
+@pytest.mark.slow
 @protected
 def test_scheduling_changes_no_value(options):
     tx = ss.stabilize(optax.trace(0.5), **options)
@@ -88,6 +89,7 @@ def test_the_saving_outlasts_a_backward_pass_and_clipping(name):
     assert extra / (16 * LAYER.size) < 3
 
 
+@pytest.mark.slow
 def test_no_gradient_is_computed_for_a_frozen_weight():
     bare = optax.multi_transform(
         {"train": optax.adam(0.1), "freeze": optax.set_to_zero()}, ["freeze"] * 5 + ["train"]
@@ -108,6 +110,7 @@ def test_scheduling_adds_no_collective_to_a_data_parallel_step(kind):
     assert sum(r.count("256,256") for _, r in got) == sum(r.count("256,256") for _, r in want) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [STOCHASTIC, EIGHT_BIT], ids=["bf16", "8bit"])
 def test_gradients_may_be_batched_varying_or_differentiated(options):
     tx, w = ss.stabilize(optax.trace(0.5), **options), [jnp.ones((256, 256))] * 2

@@ -74,6 +74,7 @@ def test_differences_and_sums_that_reset_are_float32s(options, tx):
     assert_close(got, want, rtol=1e-3)
 
 
+@pytest.mark.slow
 @narrow
 @pytest.mark.parametrize(
     ("store", "left"),
@@ -102,6 +103,7 @@ def test_an_init_that_needs_its_sizes_to_divide(options):
     assert narrowed(ss.stabilize(custom(init), **options).init(jnp.ones(16))) == ["['moment']"]
 
 
+@pytest.mark.slow
 @narrow
 @pytest.mark.parametrize(
     "start", [lambda w: jnp.zeros_like(w) + np.zeros(3), lambda w: w * 0 + float(w[0])]

@@ -58,6 +58,7 @@ def test_stochastic_state_tracks_float32(name):
     assert_close(history(ss.stabilize(tx, **STOCHASTIC), bf16), history(tx, f32), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_nearest_stalls_and_float32_state_does_not():
     tx = optax.scale_by_adam()
     assert_close(history(ss.stabilize(tx, state_dtype=bf16, rounding="nearest"), bf16)[1], 0.25)

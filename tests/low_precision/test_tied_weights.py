@@ -22,6 +22,7 @@ def train(tx, params, state):
     return jax.lax.fori_loop(0, 100, lambda i, c: fixed_step(tx, gradient(i))(c), (params, state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bare", "options", "dtype"),
     [

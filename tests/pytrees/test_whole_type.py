@@ -148,6 +148,7 @@ def test_reduced_and_unreduced_axes(wrap):
             ss.cast_like(plain, pending)
 
 
+@pytest.mark.slow
 @recent_jax
 @pytest.mark.parametrize("options", SOME_PROTECTED.values(), ids=SOME_PROTECTED)
 def test_reduced_parameters_train(options):

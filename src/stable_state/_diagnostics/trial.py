@@ -232,10 +232,9 @@ def spoiled_by_float16(
         grads = jax.tree.map(
             lambda x: jnp.full(x.shape, size, dtype if is_half(x.dtype) else x.dtype), like
         )
-        state = tx.init(params)
-        for _ in range(2):  # A warmup makes the first update zero.
-            result, state = _update(tx, grads, state, params, mix, keywords)
-        return result
+        # A warmup makes the first update zero, so it is the second that counts.
+        _, state = _update(tx, grads, tx.init(params), params, mix, keywords)
+        return _update(tx, grads, state, params, mix, keywords)[0]
 
     def sums(size: Array) -> PyTree:
         return jax.tree.map(_sums, updates(size, jnp.float16), updates(size, jnp.float32))

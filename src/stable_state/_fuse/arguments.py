@@ -1,6 +1,5 @@
 """Tracing a step as a function of arrays, though it may change its arguments in place."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from .._compat import flax_nnx
 from .._pytrees.partition import partition
 from .._pytrees.paths import one_level
 from .._steps.calling import is_nnx_object
+from .._steps.packing import is_mutable_dataclass
 from .._steps.statics import contents_of, has_contents, set_contents
 
 Run = Callable[[ClosedJaxpr, list[Array], Sequence[str]], list[Array]]
@@ -46,8 +46,7 @@ def _containers(node: PyTree) -> Iterator[Any]:
     """Yields the nodes of a tree that a step could change. The trace gets copies of them."""
     if is_nnx_object(node) or node is None:
         return
-    is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
-    if isinstance(node, dict | list) or (is_record and not node.__dataclass_params__.frozen):
+    if isinstance(node, dict | list) or is_mutable_dataclass(node):
         yield node
     if not jax.tree_util.all_leaves([node]):
         for _, child in one_level(node)[0]:
@@ -108,7 +107,7 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != jax.dtypes.float0
 
 
-def _untraced(leaf: object) -> object:
+def _untraced(leaf: Any) -> object:
     """The gradient of an integer has no values, but may still be a tracer."""
     is_float0 = isinstance(leaf, jax.Array) and not _is_array(leaf)
     return np.zeros(np.shape(leaf), jax.dtypes.float0) if is_float0 else leaf

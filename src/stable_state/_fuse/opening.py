@@ -26,7 +26,7 @@ from .._tracing.bodies import (
     traced_body,
     unrolled_body,
 )
-from .._tracing.program import Program, body_of, nbytes, size, variables, within
+from .._tracing.program import Atom, Program, body_of, nbytes, size, variables, within
 from .gradients import Flow, is_backward, stacks_of
 
 # These only arrange work for a CPU, and would tie together leaves that belong in different loops.
@@ -133,7 +133,7 @@ def _with_stacks_forwarded(program: Program) -> Program:
         if not copies:
             return None
         done.update(eqn.outvars)
-        inputs = [Var(atom.aval) for atom in eqn.invars]
+        inputs: list[Atom] = [Var(atom.aval) for atom in eqn.invars]
         results = [Var(var.aval) for var in eqn.outvars]
         outputs = [inputs[copies[i]] if i in copies else var for i, var in enumerate(results)]
         scan = _compat.without_names(eqn.replace(invars=inputs, outvars=results))
@@ -148,8 +148,9 @@ def _passed_through(body: Program) -> dict[int, int]:
     for eqn in body.eqns:
         if eqn.primitive.name in _compat.CALLS | _compat.CHECKPOINTS and (inner := call_body(eqn)):
             for result, operand in _passed_through(inner).items():
-                if isinstance(eqn.invars[operand], Var) and eqn.invars[operand] in sources:
-                    sources[eqn.outvars[result]] = sources[eqn.invars[operand]]
+                source = eqn.invars[operand]
+                if isinstance(source, Var) and source in sources:
+                    sources[eqn.outvars[result]] = sources[source]
     outputs = enumerate(body.outputs)
     return {i: sources[x] for i, x in outputs if isinstance(x, Var) and x in sources}
 

@@ -11,7 +11,7 @@ from .._compat import has_side_effects
 from .._messages.errors import warn
 from .._messages.formatting import MOST_LISTED, join_truncated, site_lines
 from .._messages.sites import site_of
-from .._tracing.program import size, variables, within
+from .._tracing.program import nbytes, size, variables, within
 from .analysis import Analysis
 from .cut import equations_to_repeat
 from .gates import Gates
@@ -111,10 +111,10 @@ def _effect(eqn: JaxprEqn) -> str:
 
 def _like(flow: Flow, gradients: Collection[Var]) -> list[Var]:
     """Returns the inputs that have the type of one of these gradients, and that the pass reads."""
-    types = {(var.aval.shape, var.aval.dtype) for var in gradients}
+    types = {(size(var), nbytes(var)) for var in gradients}
     eqns = itertools.takewhile(lambda eqn: eqn not in flow.backward, flow.program.eqns)
     read = {var for eqn in eqns for var in variables(eqn.invars)}
-    return [x for x in flow.program.inputs if x in read and (x.aval.shape, x.aval.dtype) in types]
+    return [x for x in flow.program.inputs if x in read and (size(x), nbytes(x)) in types]
 
 
 def _enclosed_weights(flow: Flow, eqn: JaxprEqn) -> list[Var]:

@@ -138,8 +138,9 @@ class LowPrecision:
             protected = _protected(weights, plan)
             updates, residuals = round_onto_weights(updates, protected, residuals, noise)
 
-        rounds_to_nearest = noise is None or self.settings.rounding == "nearest"
-        drawn = [None] * len(narrow) if rounds_to_nearest else _streams(noise, narrow, plan)
+        drawn = [None] * len(narrow)
+        if noise is not None and self.settings.rounding != "nearest":
+            drawn = _streams(noise, narrow, plan)
         new = _encoded(new, stored, narrow, drawn)
         if noise is not None:
             if headers is not None:

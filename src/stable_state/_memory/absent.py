@@ -13,24 +13,27 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from .._compat import export_with_stand_ins, set_mesh
+from .._compat import set_mesh
 from .cards import CARDS, Card
 from .flat_step import FlatStep
+from .stand_ins import export_with_stand_ins
 
 _GPUS_PER_HOST = 8
 # The plan is made before the machine code, which nothing will run.
-QUICKLY = {"xla_backend_optimization_level": 0}
+QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 
 
 def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
     """The step's shardings may name this machine's devices. An export makes them positions."""
     arrays, options = step.arrays, step.options
+    if step.unexportable:  # JAX lowers these only if the mesh has devices.
+        arrays = [_on_described_devices(card, x) for x in arrays]
     try:
         exported = export_with_stand_ins(step.jitted, step.unexportable)(*arrays)
     except NotImplementedError as error:
         raise ValueError(
-            f"memory cannot plan this step for a GPU that is not here: {error}. Take that operation "
-            "out of the step, or call memory without `on`, on a machine that has the GPU."
+            f"memory cannot plan this step for a GPU that is not here: {error}. Take that "
+            "operation out of the step, or call memory without `on`, on a machine that has the GPU."
         ) from error
     mesh = _mesh_like(arrays, _described(card, exported.nr_devices))
     replicated = NamedSharding(mesh, PartitionSpec())
@@ -66,6 +69,14 @@ def load_plugin() -> None:
         # The plugin declined to load, as it found no CUDA runtime. The compiler needs none.
         with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
             cuda[0].load().initialize()
+
+
+def _on_described_devices(card: Card, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = x.sharding
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, AbstractMesh):
+        return x
+    mesh = _mesh_like([x], _described(card, sharding.mesh.size))
+    return x.update(sharding=sharding.update(mesh=mesh))
 
 
 def _mesh_like(arrays: Sequence[jax.ShapeDtypeStruct], gpus: list[Any]) -> Mesh:

@@ -9,12 +9,13 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
 from jaxtyping import Array, PyTree
 
-from .. import _compat
 from .._formats.fields import Place, with_places
 from .._pytrees.partition import partition
 from .._pytrees.types import Leaf, is_ref
 from .._steps.calling import positional_names
 from .._tracing.program import bodies_of, within
+from .jit_options import JitOptions, options_of_jits, without_compiler_options
+from .stand_ins import UNEXPORTABLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class FlatStep:
     """
 
     jitted: jax.stages.Wrapped
-    options: _compat.JitOptions
+    options: JitOptions
     arrays: list[jax.ShapeDtypeStruct]
     places: list[tuple[str, Place]]
     outputs: list[jax.ShapeDtypeStruct]
@@ -46,7 +47,7 @@ class FlatStep:
         inputs, combine = partition(given, _is_input)
         refs = [position for position, leaf in enumerate(inputs) if is_ref(leaf)]
         arrays = [_abstract(leaf) for leaf in inputs]
-        call, compiler_options = _compat.without_compiler_options(step, args, kwargs)
+        call, compiler_options = without_compiler_options(step, args, kwargs)
 
         def planned_step(*values: Array) -> list[Array]:
             arguments = combine(jax.new_ref(x) if i in refs else x for i, x in enumerate(values))
@@ -60,7 +61,7 @@ class FlatStep:
 
         traced = jax.jit(planned_step).trace(*arrays)
         closed: Any = traced.jaxpr
-        options = _compat.options_of_jits(closed.jaxpr)
+        options = options_of_jits(closed.jaxpr)
         options = options._replace(
             donated=tuple(sorted({*options.donated, *refs})),
             compiler_options=options.compiler_options | compiler_options,
@@ -80,7 +81,7 @@ class FlatStep:
             [(names[place.keys[0].idx], place) for place in places],
             list(traced.out_info),
             _bytes_closed_over(closed),
-            {primitive for primitive in primitives if primitive.name in _compat.UNEXPORTABLE},
+            {primitive for primitive in primitives if primitive.name in UNEXPORTABLE},
         )
 
 

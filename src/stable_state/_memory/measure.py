@@ -70,7 +70,7 @@ def memory(
     check_choice("on", on, *CARDS, None)
     if on is not None:
         load_plugin()
-    with _explaining_cudnn():
+    with _explaining_failed_traces():
         flat = FlatStep.of(step, args, kwargs)
     with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         options = flat.options.compiler_options | {
@@ -131,16 +131,21 @@ def _without_persistent_cache() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining_cudnn() -> Iterator[None]:
+def _explaining_failed_traces() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if "cuDNN is not detected" not in str(error):
-            raise
-        raise ImportError(
-            "this step uses cuDNN, which JAX has not found. In your clone of stable_state, install "
-            'it with: pip install ".[h100]". To plan for a GPU that is not here, pass on="H100".'
-        ) from error
+    except (RuntimeError, ValueError) as error:
+        if str(error).startswith(("cuDNN is not detected", "cuDNN not found")):
+            raise ImportError(
+                "this step uses cuDNN, which JAX has not found. In your clone of stable_state, "
+                'install it with: pip install ".[h100]". Without a GPU, also pass on="H100".'
+            ) from error
+        if "`compiler_options` can only be passed" in str(error):
+            raise ValueError(
+                "with this version of JAX, memory can read compiler_options only from a jax.jit "
+                "that is the step itself. Pass such a step, or set the options in XLA_FLAGS."
+            ) from error
+        raise
 
 
 def _bytes_on_a_device(x: jax.ShapeDtypeStruct, sharding: Sharding | None) -> int:

@@ -154,10 +154,14 @@ def _may_change(value: object) -> bool:
         return True
     if dataclasses.is_dataclass(value):
         fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        is_frozen = getattr(value, "__dataclass_params__").frozen  # noqa: B009
-        return not is_frozen or _may_change(tuple(fields))
+        return is_mutable_dataclass(value) or _may_change(tuple(fields))
     # JAX's own objects with a hash, such as shardings, keep caches in their attributes.
     return bool(getattr(value, "__dict__", None)) and not _is_from_jax(value)
+
+
+def is_mutable_dataclass(value: object) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return options is not None and not options.frozen
 
 
 def _is_from_jax(value: object) -> bool:

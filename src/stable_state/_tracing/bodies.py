@@ -90,7 +90,8 @@ def is_short_loop(eqn: JaxprEqn) -> bool:
     """Whether this `scan` repeats a few steps on whole arrays, and is no loop over layers."""
     loop = _compat.loop_of(eqn)
     assert loop is not None
-    _, carry, rows = loop.split(eqn.invars)
+    operands: list[Any] = eqn.invars
+    _, carry, rows = loop.split(operands)
     largest = max((size(atom) for atom in carry), default=0)
     has_large_rows = any(size(atom) >= largest or len(atom.aval.shape) > 2 for atom in rows)
     is_short = eqn.params["length"] <= _MOST_UNROLLED_STEPS

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array
 
 from .. import _compat
-from .._pytrees.types import from_aval
+from .._pytrees.types import dtype_of, from_aval
 from .trace import trace
 
 Atom = Any  # a variable or a literal
@@ -155,9 +155,8 @@ def value_of(atom: Atom, values: Values) -> Any:
     if not isinstance(atom, Literal):
         return values[atom]
     # Older JAX keeps a Python number, whose dtype would depend on whether 64-bit mode is on.
-    is_untyped = type(atom.val) in (int, float, complex)
-    if is_untyped and _compat.typeof(atom.val).dtype != atom.aval.dtype:
-        return np.asarray(atom.val, atom.aval.dtype)
+    if type(atom.val) in (int, float, complex) and dtype_of(atom.val) != dtype_of(atom):
+        return np.asarray(atom.val, dtype_of(atom))
     return atom.val
 
 
