@@ -65,6 +65,20 @@ def test_no_other_value_changes_its_type_or_an_averages_bits():
     assert_same_bits(got[0][1::2], want[0][1::2])
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda c, x: c + jnp.tanh(c + x),
+        lambda c, x: c + x - c,
+        lambda c, x: x - c,
+        lambda c, x: (c + x) / 2,
+    ],
+)
+def test_a_leaf_that_is_not_only_added_to_keeps_the_bits_of_lax(step):
+    body = lambda c, x: (step(c, x), None)
+    assert_same_bits(ss.scan(body, 0.0, LOSSES)[0], lax.scan(body, 0.0, LOSSES)[0])
+
+
 def test_a_float32_total_is_the_program_of_lax():
     programs = [jax.make_jaxpr(lambda x, m=m: m.scan(add, 0.0, x))(jnp.ones(3)) for m in (ss, lax)]
     assert str(programs[0]) == str(programs[1])

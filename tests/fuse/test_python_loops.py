@@ -44,6 +44,7 @@ def test_the_backward_pass_is_repeated_only_for_a_value_from_all_layers(tx, repe
     # Each layer has three products. The head is not repeated.
     assert fused.count("dot_general") == usual.count("dot_general") + repeats * 3 * LAYERS
     assert "cond" not in fused
+    assert ("wait_for" in fused) == bool(repeats)
 
 
 @pytest.mark.slow

@@ -61,13 +61,8 @@ def temporaries(tx, layers, tokens, dtype=bf16, remats=True, scans=False, gpus=1
 )
 def test_layers_in_a_python_loop(tx, options):
     fused, usual = temporaries(tx, 8, 256, **options)
-    assert fused < 3 and usual > 7
-
-
-def test_many_tokens_without_clipping():
-    """Here XLA by itself puts off every update until the backward pass has ended."""
-    fused, usual = temporaries(ADAMW, 8, 4096)
-    assert fused < 0.6 * usual
+    # Without checkpoints, a weight that was updated too soon would be copied, and take half a unit.
+    assert fused < (3 if options.get("remats", True) else 2.4) and usual > 7
 
 
 def test_fsdp():
@@ -82,7 +77,7 @@ def test_fsdp():
         (CLIPPED, 4, 16384, {"scans": True, "remats": False}),
         (CLIPPED, 4, 256, {"remats": False, "dtype": f32}),
         (CLIPPED, 4, 4096, {"remats": False}),
-        (ADAMW, 4, 256, {"remats": False}),
+        (ADAMW, 4, 256, {}),
     ],
     ids=["two layers", "saved by a scan", "saved casts", "saved activations", "nothing waits"],
 )

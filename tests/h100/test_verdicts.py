@@ -52,6 +52,16 @@ def test_it_names_the_logits_and_what_a_scan_saves():
     assert "labels" not in str(memory)  # Its row is too small to matter.
 
 
+def test_a_temporary_on_the_host_is_not_among_the_largest():
+    def parking(w):
+        parked, w = lax.optimization_barrier((jax.device_put(w / 2, jax.memory.Space.Host), w @ w))
+        return w + jax.device_put(parked, jax.memory.Space.Device)
+
+    memory = plan(parking, shaped(4096, 4096))
+    assert memory.host == 2 * 4096**2
+    assert sum(each.size for each in memory.largest) <= memory.temporary
+
+
 def test_a_file_name_and_a_source_line_stay_text(tmp_path):
     file = tmp_path / '<b>é"l.py'
     file.write_text("step = lambda w: (w @ w) @ w  # <script>")

@@ -49,6 +49,12 @@ def test_beside_half_precision_weights_that_are_frozen(dtype):
     assert_same_bits(tx.update(grads, tx.init(params), params), want)
 
 
+@pytest.mark.filterwarnings("ignore::stable_state.PrecisionWarning")
+def test_without_params_one_wide_field_shows_that_the_weight_is_wide():
+    tx = ss.stabilize(optax.adam(0.125, mu_dtype=bf16))
+    assert_close(tx.update(jnp.full(2, 1e-4, f16), tx.init(jnp.ones(2)))[0], -0.125, 0.01)
+
+
 def test_a_gradient_among_the_extra_arguments_is_promoted_too():
     update = lambda g, s, p, *, grad: (grad * grad, s)
     tx = ss.stabilize(optax.GradientTransformationExtraArgs(lambda _: (), update))

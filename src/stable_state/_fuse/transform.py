@@ -138,10 +138,8 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     gates = gates_of(flow)
     repeated = equations_to_repeat(flow)
     obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
-    # If nothing waits, and no checkpoint fixes the order, XLA does as well by itself.
-    is_held_up = bool(gates.by_pass or gates_of(exposed).joins) or any(
-        eqn.primitive.name in _compat.CHECKPOINTS for eqn in repeated
-    )
+    # If no update waits for the others, XLA frees each gradient early by itself.
+    is_held_up = bool(gates.by_pass or gates_of(exposed).joins)
     is_worthwhile = bool(repeated) and is_held_up and not gates.joins
     if is_worthwhile:
         flow = Flow.of(with_passes(flow, repeated, gates))
