@@ -107,8 +107,9 @@ def test_every_entry_of_the_table_is_judged_on_four_problems():
 def test_narrow_state_trains_on_four_kinds_of_problem(name):
     is_coded = any(fields.NARROWEST[field] == "8bit" for field in narrow_fields(name))
     options = EIGHT_BIT if is_coded else STOCHASTIC
-    # D-Adapt's rate is a running maximum, so its loss scatters widely. Its median run is judged.
-    keys = range(3) if name == "dadapt_adamw" else [None]
+    # These losses scatter widely with the noise, so the median run is judged. D-Adapt's rate is a
+    # running maximum, and Adadelta's loss comes in bursts near the minimum, in float32 too.
+    keys = range(3) if name in ("dadapt_adamw", "adadelta") else [None]
     factor, kind = statistics.median_low(worst(name, options | {"key": key}) for key in keys)
     assert factor < 1.4, kind
 
