@@ -75,8 +75,8 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
             body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
         elif eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
             body = traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
-        elif name == "cond" and not is_backward(eqn) and _is_a_cheap_update(eqn, gradients):
-            body = selected_body(eqn)
+        elif name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients, takes_stack):
+            body = selected_body(eqn) if may_run_untaken(eqn) else None
         elif name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
             body = unrolled_body(eqn)
         elif name == "optimization_barrier" and takes_stack and len(eqn.invars) > 1:
@@ -155,8 +155,8 @@ def _passed_through(body: Program) -> dict[int, int]:
     return {i: sources[x] for i, x in outputs if isinstance(x, Var) and x in sources}
 
 
-def _is_a_cheap_update(eqn: JaxprEqn, gradients: list[Var]) -> bool:
-    """Whether a `cond` computes arrays like its gradients, in branches that may run untaken."""
-    if {size(var) for var in gradients}.isdisjoint(size(var) for var in eqn.outvars):
-        return False
-    return may_run_untaken(eqn)
+def _updates_from(eqn: JaxprEqn, gradients: list[Var], takes_stack: bool) -> bool:
+    """Whether a `cond` computes arrays like its gradients, or reduces a stack, as in NovoGrad."""
+    results = {size(var) for var in eqn.outvars}
+    is_reduction = takes_stack and results == {1}
+    return any(is_reduction or size(var) in results for var in gradients)
