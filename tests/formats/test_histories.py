@@ -214,7 +214,8 @@ def fields_in_8_bits(state):
 
 @pytest.mark.parametrize(
     ("name", "numerators"),
-    [("adam", "mu"), ("adan", "m v g"), ("amsgrad", "mu"), ("rmsprop", ""), ("sophia", "mu")],
+    [("adam", "mu"), ("adan", "m v g"), ("amsgrad", "mu"), ("rmsprop", "")]
+    + [("sophia", "mu")] * ("sophia" in OPTIMIZERS),
 )
 def test_only_a_numerator_may_round_to_zero(name, numerators):
     """Sophia's divisor can be negative, so its sign alone does not tell it from a numerator."""

@@ -74,6 +74,15 @@ def test_a_rare_branch_stays_a_branch(rarely):
     assert bool(caught) == ("g" in rarely(W, W)[0].__code__.co_freevars)
 
 
+def test_a_selected_branch_keeps_its_weak_type():
+    def step(w, is_good):
+        loss, g = jax.value_and_grad(product)(w)
+        return lax.cond(is_good, lambda: (w - g, loss), lambda: (w, 0.0))
+
+    alike(step, W, True)
+    assert "cond" not in fused_operations(step, W, True)
+
+
 @pytest.mark.parametrize(
     "costly",
     [

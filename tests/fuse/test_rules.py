@@ -160,7 +160,7 @@ def test_rule(name):
     if pairs or name not in OPTIONAL:
         assert_equal_pairs(pairs)
     else:
-        assert f" {name}" not in str(jax.make_jaxpr(function)(*arguments)).replace("name=", "")
+        assert f" {name}" not in str(jax.make_jaxpr(function)(*arguments)).replace("name=", "=")
 
 
 @pytest.mark.parametrize("name", ["pvary", "psum_invariant"])

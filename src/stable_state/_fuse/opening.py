@@ -156,7 +156,17 @@ def _passed_through(body: Program) -> dict[int, int]:
 
 
 def _updates_from(eqn: JaxprEqn, gradients: list[Var], takes_stack: bool) -> bool:
-    """Whether a `cond` computes arrays like its gradients, or reduces a stack, as in NovoGrad."""
+    """Whether a `cond` computes arrays like its gradients, or reduces a stack in every branch.
+
+    NovoGrad does the second. If only one branch does, it may be a rare one, such as logging.
+    """
     results = {size(var) for var in eqn.outvars}
-    is_reduction = takes_stack and results == {1}
-    return any(is_reduction or size(var) in results for var in gradients)
+    if not takes_stack or results != {1}:
+        return any(size(var) in results for var in gradients)
+
+    def reads_a_gradient(branch: Program) -> bool:
+        used = {var for inner in branch.eqns for var in variables(inner.invars)}
+        pairs = zip(eqn.invars[1:], branch.inputs, strict=True)
+        return any(x in gradients and var in used for x, var in pairs)
+
+    return all(reads_a_gradient(body_of(branch)) for branch in eqn.params["branches"])

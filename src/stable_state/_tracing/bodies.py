@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
 from .. import _compat
+from .._pytrees.types import from_aval, type_of
 from .program import Program, body_of, size, traced_like, within
 
 _MOST_UNROLLED_STEPS = 32
@@ -80,10 +81,19 @@ def unrolled_body(eqn: JaxprEqn) -> Program:
 
 def _selected(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
     branches = [body_of(branch)(*operands) for branch in eqn.params["branches"]]
-    return [
+    results = [
         cases[0] if all(x is cases[0] for x in cases) else lax.select_n(index, *cases)
         for cases in zip(*branches, strict=True)
     ]
+    pairs = zip(results, eqn.outvars, strict=True)
+    return [_as_weak_as(x, from_aval(var.aval).weak_type) for x, var in pairs]
+
+
+def _as_weak_as(x: Array, weak_type: bool) -> Array:
+    """If only some branches return a weak type, `cond` and `select_n` differ in what they give."""
+    if type_of(x).weak_type == weak_type:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)
 
 
 def is_short_loop(eqn: JaxprEqn) -> bool:

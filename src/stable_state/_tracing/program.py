@@ -100,7 +100,13 @@ def body_of(closed: Any) -> Program:
 def traced_like(function: Callable[..., list[Array]], operands: Sequence[Atom]) -> Program:
     """Traces a function on the types of these operands."""
     traced = trace(function, *[from_aval(atom.aval).struct() for atom in operands])
-    return Program.of(traced.jaxpr, traced.constants)
+    program = Program.of(traced.jaxpr, traced.constants)
+    # Older JAX drops the inputs' varying axes, so the trace starts by restoring them.
+    pairs = zip(program.inputs, operands, strict=True)
+    count = sum(_compat.varying_axes(x.aval) != _compat.varying_axes(y.aval) for x, y in pairs)
+    restored = {eqn.invars[0]: eqn.outvars[0] for eqn in program.eqns[:count]}
+    inputs = [restored.get(var, var) for var in program.inputs]
+    return dataclasses.replace(program, inputs=inputs, eqns=program.eqns[count:])
 
 
 def renamed(eqn: JaxprEqn, names: dict[Var, Atom]) -> JaxprEqn:
