@@ -35,9 +35,9 @@ def test_fused_and_unfused_train_to_the_same_weights(options, dtype, is_tied, mo
         setting = qwen["Setting"](ss.stabilize(CLIPPED, **options), dtype, is_fused)
         model, optimizer = qwen["create"](setting, use_tied_embedding=is_tied, **TINY)
         start, step = weights(model), qwen["jitted_step"](setting)
-        barriers.append(str(step.trace(model, optimizer, TOKENS).jaxpr).count("wait_for"))
+        barriers.append(step.lower(model, optimizer, TOKENS).as_text().count("stablehlo.case"))
         losses = [step(model, optimizer, TOKENS) for _ in range(4)]
         assert losses[-1] < 0.9 * losses[0]
         ends.append(weights(model))
-    assert barriers[0] > TINY["num_layers"] and barriers[1] == 0
+    assert barriers[0] > barriers[1] + TINY["num_layers"]  # On a CPU, a barrier is a branch.
     assert np.linalg.norm(ends[0] - ends[1]) < most_error * np.linalg.norm(ends[1] - start)
