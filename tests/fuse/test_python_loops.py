@@ -143,6 +143,18 @@ def test_two_gradients_in_one_step():
     alike(step, params)
 
 
+def test_a_jitted_update_of_all_parameters_is_opened():
+    params, loss = listed()
+    scaled = jax.jit(lambda grads, size: jax.tree.map(lambda g: g / size, grads))
+
+    def step(params):
+        grads = jax.grad(loss)(params, X)
+        return jax.tree.map(jnp.subtract, params, scaled(grads, norm(grads)))
+
+    alike(step, params)
+    assert "wait_for" in operations(ss.fuse_backward(step), params)
+
+
 def test_inside_shard_map():
     params, loss = listed()
 

@@ -59,18 +59,22 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
     sizes = {size(var) for var in stacks}
     from_stacks = set(stacks)
     unstored: set[Var] = set()  # These come from a gradient, and not only through the results.
+    sources: dict[Var, Var] = {}  # the first gradient that each array comes from
 
     def body_for(eqn: JaxprEqn) -> Program | None:
         if is_backward(eqn):
             unstored.update(var for var in eqn.outvars if size(var) > 1)
+            sources.update({var: var for var in eqn.outvars if size(var) > 1})
         name = eqn.primitive.name
         gradients = [var for var in variables(eqn.invars) if var in unstored]
+        behind = [sources[var] for var in variables(eqn.invars) if var in sources]
         takes_stack = not from_stacks.isdisjoint(variables(eqn.invars))
         is_on_path = takes_stack or any(size(var) in sizes for var in eqn.outvars)
         body = None
         if name in _compat.CALLS:
             holds_branch = gradients and any(x.primitive.name == "cond" for x in within(eqn))
-            body = call_body(eqn) if is_on_path or holds_branch else None
+            joins = len(set(behind)) > 1 and len(eqn.outvars) > 1
+            body = call_body(eqn) if is_on_path or holds_branch or joins else None
         elif eqn.primitive in _OUR_PRIMITIVES and is_on_path:
             body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
         elif eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
@@ -85,6 +89,7 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
             arrays = [var for var in eqn.outvars if size(var) > 1]
             from_stacks.update(arrays if takes_stack else ())
             unstored.update(var for var in arrays if gradients and var not in outputs)
+            sources.update({var: behind[0] for var in arrays if behind and var not in sources})
         return body
 
     return program.opened(body_for).without_dead_code()

@@ -288,7 +288,7 @@ RULES: dict[str, Rule] = {
     "name": Rule(_elementwise, "name"),
     "pvary": Rule(_elementwise, "axes axis_index_groups"),
     "reduce_precision": Rule(_elementwise, "exponent_bits mantissa_bits"),
-    "reshard": Rule(_elementwise, "dst_sharding concrete_mesh"),
+    "reshard": Rule(_elementwise, "dst_sharding concrete_mesh reduction_order"),
     "round": Rule(_elementwise, "rounding_method"),
     **_alike("pmax pmin psum psum_invariant", Rule(_removing("axes"), "axes axis_index_groups")),
     **_alike(

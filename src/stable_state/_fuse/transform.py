@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
@@ -139,7 +139,7 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     repeated = equations_to_repeat(flow)
     obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
     # If no update waits for the others, XLA frees each gradient early by itself.
-    is_held_up = bool(gates.by_pass or gates_of(exposed).joins)
+    is_held_up = bool(gates.by_pass) or not all(map(_is_inlined, gates_of(exposed).joins))
     is_worthwhile = bool(repeated) and is_held_up and not gates.joins
     if is_worthwhile:
         flow = Flow.of(with_passes(flow, repeated, gates))
@@ -148,6 +148,12 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     if is_worthwhile or (analysis.layered and analysis.saves_memory):
         return analysis, obstacles
     return None, obstacles
+
+
+def _is_inlined(eqn: JaxprEqn) -> bool:
+    """Whether XLA dissolves this equation, so that its operands do not wait for each other."""
+    is_call = eqn.primitive.name in _compat.CALLS
+    return is_call and not any(inner.primitive.name == "cond" for inner in within(eqn))
 
 
 def _has_refs(program: Program) -> bool:
