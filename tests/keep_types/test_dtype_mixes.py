@@ -1,7 +1,5 @@
 """Every optimizer under every mix of dtypes."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -40,8 +38,6 @@ SETTINGS = {
     "bf16": {"state_dtype": bf16},
     "8bit": PROTECTED["8bit-compensated"],
 }
-# The oldest and the newest stack set this, and then take every third mix, from a rotating start.
-STRIDE = 3 if os.environ.get("SAMPLE_DTYPE_MIXES") else 1
 
 
 @pytest.mark.filterwarnings("ignore:this optimizer measures how far")  # of 8-bit residuals
@@ -50,7 +46,7 @@ STRIDE = 3 if os.environ.get("SAMPLE_DTYPE_MIXES") else 1
 def test_state_is_stable(name, setting):
     # Narrow state is decoded to float32, so its other mixes show nothing that the default does not.
     mixes = MIXES if setting in ("default", "unprotected") else MIXES[1::4]
-    for mix in mixes[list(OPTIMIZERS).index(name) % STRIDE :: STRIDE]:
+    for mix in mixes:
         param_dtype, grad_dtype, loss_dtype, rate_dtype = mix
         if param_dtype == f16 and setting == "unprotected":
             continue  # optax refuses `eps` in float16
