@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
 from .. import _compat
-from .._pytrees.types import from_aval, type_of
 from .program import Program, body_of, size, traced_like, within
 
 _MOST_UNROLLED_STEPS = 32
@@ -86,12 +86,12 @@ def _selected(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
         for cases in zip(*branches, strict=True)
     ]
     pairs = zip(results, eqn.outvars, strict=True)
-    return [_as_weak_as(x, from_aval(var.aval).weak_type) for x, var in pairs]
+    return [_as_weak_as(x, getattr(var.aval, "weak_type", False)) for x, var in pairs]
 
 
 def _as_weak_as(x: Array, weak_type: bool) -> Array:
     """If only some branches return a weak type, `cond` and `select_n` differ in what they give."""
-    if type_of(x).weak_type == weak_type:
+    if getattr(jax.typeof(x), "weak_type", False) == weak_type:
         return x
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak_type, sharding=None)
 
