@@ -174,6 +174,9 @@ def test_a_gradient_with_an_integer_leaf():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 9), reason="older JAX lowers it in 32 bits, and raises"
+)
 @pytest.mark.parametrize("name", ["plain", "listed"])
 def test_a_norm_in_64_bits(name):
     params, loss = MODELS[name]()
