@@ -107,10 +107,7 @@ def name_of(case):
     ],
     ids=name_of,
 )
-def test_optax_with_narrow_state(case, request):
-    if re.fullmatch(r"MaskedTest.test_masked_(stateful_)?sgd(_w_mask_fn)?", family(case)):
-        reason = "tree_map_params raises on one narrow wrapper inside another"
-        request.applymarker(pytest.mark.xfail(raises=ValueError, strict=True, reason=reason))
+def test_optax_with_narrow_state(case):
     run([case], state_dtype="8bit")
 
 

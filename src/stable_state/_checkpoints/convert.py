@@ -13,7 +13,7 @@ from .._casting.placement import on_device, shard_like_parameters
 from .._formats import eight_bit
 from .._formats.fields import Place, with_places
 from .._formats.rounding import Noise, Stream, start_noise, streams
-from .._formats.states import Wrapper, is_wrapper, residuals_of
+from .._formats.states import Wrapper, is_wrapper, residuals_of, wrappers_in
 from .._formats.storage import (
     Stored,
     array_of,
@@ -33,7 +33,7 @@ from .._pytrees.diff import Drift, describe
 from .._pytrees.paths import Names, by_names, names_of, none_paths
 from .._pytrees.types import FLOAT32, INT8, Leaf, aval_of, dtype_of, is_half, type_of
 from .._tracing.trace import trace
-from .reading import is_abstract, plain_state, wrappers_in
+from .reading import is_abstract, plain_state
 from .saved import with_wrappers
 
 Tree = TypeVar("Tree")

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import keystr
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
@@ -19,10 +19,10 @@ from .._formats.rounding import (
     start_noise,
     streams,
 )
-from .._formats.states import Wrapper, is_wrapper, residuals_of
+from .._formats.states import residuals_of, wrappers_in
 from .._formats.storage import Stored, decode_to_bfloat16, format_of, is_coded, without_wrappers
 from .._formats.weights import with_residuals
-from .._pytrees.paths import Names, by_names, names_of
+from .._pytrees.paths import by_names, names_of
 from .._pytrees.rules import holds
 from .._pytrees.types import FLOAT32, Kind, dtype_of, is_half, is_python_scalar, kind_of
 from .._tracing.trace import trace
@@ -156,18 +156,6 @@ def _exported(masters: PyTree, dtype: DTypeLike, key: Key | None) -> PyTree:
         rounds = is_half(target) and not holds(target, x.dtype)
         leaves[position] = round_stochastically(x, stream, target) if rounds else x.astype(target)
     return treedef.unflatten(leaves)
-
-
-def wrappers_in(state: PyTree, prefix: KeyPath = ()) -> dict[tuple[Names, int], Wrapper]:
-    """Returns each wrapper by its path in the plain state, and by how many are around it there."""
-    found = {}
-    for keys, node in jax.tree.leaves_with_path(state, is_leaf=is_wrapper):
-        if is_wrapper(node):
-            names = names_of(prefix + keys)
-            found[names, 0] = node
-            for (inner, depth), wrapper in wrappers_in(node.inner, prefix + keys).items():
-                found[inner, depth + (inner == names)] = wrapper
-    return found
 
 
 def is_abstract(tree: PyTree) -> bool:

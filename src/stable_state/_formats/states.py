@@ -5,9 +5,12 @@ Saved checkpoints depend on the names and the order of their fields, and pickles
 
 from typing import Any, NamedTuple
 
+import jax
 import optax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from .._pytrees.paths import Names, names_of
 from .rounding import Noise
 
 
@@ -100,3 +103,15 @@ def is_wrapper(node: object) -> bool:
 
 def residuals_of(state: PyTree) -> PyTree:
     return state.residuals if isinstance(state, PrecisionState | EightBitState) else None
+
+
+def wrappers_in(state: PyTree, prefix: KeyPath = ()) -> dict[tuple[Names, int], Wrapper]:
+    """Returns each wrapper by its path in the plain state, and by how many are around it there."""
+    found = {}
+    for keys, node in jax.tree.leaves_with_path(state, is_leaf=is_wrapper):
+        if is_wrapper(node):
+            names = names_of(prefix + keys)
+            found[names, 0] = node
+            for (inner, depth), wrapper in wrappers_in(node.inner, prefix + keys).items():
+                found[inner, depth + (inner == names)] = wrapper
+    return found

@@ -7,7 +7,7 @@ which the placeholder does not show, so they are copied from that state.
 import jax
 from jaxtyping import PyTree
 
-from .._formats.states import is_wrapper, residuals_of
+from .._formats.states import residuals_of, wrappers_in
 from .._tracing.trace import Failure, attempt
 from .._wrapping.callers import optax_callers
 from .settings import Settings
@@ -23,12 +23,9 @@ def wrapped_like_mapped_state(inner: PyTree, placeholder: PyTree, settings: Sett
         (f.f_locals["state"] for name, f in optax_callers() if name == "tree_map_params"), None
     )
     structure = jax.tree.structure(inner, is_placeholder)
-    for node in (
-        jax.tree.leaves(mapped, is_wrapper) if settings.may_protect or settings.narrows else ()
-    ):
-        if is_wrapper(node) and not isinstance(
-            attempt(lambda node=node: structure.flatten_up_to(node.inner)), Failure
-        ):
+    wrappers = wrappers_in(mapped).values() if settings.may_protect or settings.narrows else ()
+    for node in wrappers:
+        if not isinstance(attempt(lambda node=node: structure.flatten_up_to(node.inner)), Failure):
             residuals = {} if residuals_of(node) is None else {"residuals": placeholder}
             return node._replace(inner=inner, **residuals)
     return inner
