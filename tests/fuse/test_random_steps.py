@@ -63,7 +63,7 @@ def test_random_updates(stages, is_scanned, remats):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:fuse_backward")
-@settings(max_examples=15)
+@settings(max_examples=20)
 @given(st.sampled_from(sorted(MODELS)), st.sampled_from(sorted(OPTIMIZERS)), st.booleans())
 def test_random_models_and_optimizers(model, optimizer, is_wrapped):
     # Muon would take the layers for one side of its matrices. Prodigy's `vdot` flattens a

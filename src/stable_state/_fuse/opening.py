@@ -79,7 +79,7 @@ def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
             body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
         elif eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
             body = traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
-        elif name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients, takes_stack):
+        elif name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients):
             body = selected_body(eqn) if may_run_untaken(eqn) else None
         elif name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
             body = unrolled_body(eqn)
@@ -160,13 +160,13 @@ def _passed_through(body: Program) -> dict[int, int]:
     return {i: sources[x] for i, x in outputs if isinstance(x, Var) and x in sources}
 
 
-def _updates_from(eqn: JaxprEqn, gradients: list[Var], takes_stack: bool) -> bool:
-    """Whether a `cond` computes arrays like its gradients, or reduces a stack in every branch.
+def _updates_from(eqn: JaxprEqn, gradients: list[Var]) -> bool:
+    """Whether a `cond` computes arrays like its gradients, or reduces them in every branch.
 
     NovoGrad does the second. If only one branch does, it may be a rare one, such as logging.
     """
     results = {size(var) for var in eqn.outvars}
-    if not takes_stack or results != {1}:
+    if results != {1}:
         return any(size(var) in results for var in gradients)
 
     def reads_a_gradient(branch: Program) -> bool:
