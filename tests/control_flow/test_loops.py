@@ -333,7 +333,8 @@ def test_random_bodies_against_lax(loop, init, terms):
         return
     got = runner(ss)(init)
     assert_same_bits(got, want)
-    if any(np.isscalar(a) and b.dtype in (f16, bf16) for a, b in zip(init, want, strict=True)):
+    pairs = zip(init, want, strict=True)
+    if any(np.isscalar(a) and jnp.result_type(b) in (f16, bf16) for a, b in pairs):
         return  # The body is traced again, to see whether that scalar is a running total.
     assert traces[ss] <= traces[jax.lax]
     if types(got) == types(want) and not any(t.weak_type for t in map(jax.typeof, want)):
