@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
+from .._formats.eight_bit import is_byte_array
 from .._formats.fields import is_optax_state
 from .._formats.states import EightBitState, PrecisionState, StochasticState, is_wrapper
 from .._formats.storage import has_checksum
@@ -85,7 +86,7 @@ def refuse_unknown_order(saved: PyTree, wrapper: PyTree) -> None:
     if is_wrapper(saved) or not isinstance(wrapper, EightBitState) or has_checksum(wrapper):
         return
     items = jax.tree.leaves_with_path(wrapper.inner)
-    codes = [keys for keys, leaf in items if dtype_of(leaf) in (INT8, UINT8)]
+    codes = [keys for keys, leaf in items if is_byte_array(leaf)]
     if len(codes) > 1:
         raise DriftError(
             f"this state has lost its classes, and does not say which exponent belongs to each of "

@@ -332,12 +332,16 @@ class _Body:
 
     def _call_step(self, packed: PyTree, args: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         def call(carry: PyTree) -> tuple[PyTree, ...]:
-            return self._step(snapshot(unpack(repack(carry, packed))), *[unpack(x) for x in args])
+            return self._step(snapshot(carry), *[unpack(x) for x in args])
+
+        def in_half_precision(carry: PyTree) -> tuple[PyTree, ...]:
+            # Repacking puts back the static leaves, which the trace may have made arrays.
+            return call(unpack(repack(in_lax_dtypes(carry, totals), packed)))[:2]
 
         carry, totals = unpack(packed), totals_in(packed)
         if not totals:
             return call(carry)
-        usual = trace(lambda carry: call(in_lax_dtypes(carry, totals))[:2], carry).result
+        usual = trace(in_half_precision, carry).result
         output = attempt(lambda: call(carry))
         if isinstance(output, Failure):
             raise cannot_widen(carry, totals) from output.error

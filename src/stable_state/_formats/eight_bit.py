@@ -67,12 +67,19 @@ from jaxtyping import (
 
 from .._messages.errors import DriftError
 from .._pytrees.types import INT8, UINT8, dtype_of
+from .._tracing.derivatives import refusing_derivatives
 from .rounding import Stream, marked_like, random_bits, to_float32, unmarked
 
 Codes = Integer[Array, "*shape"]
 Header = UInt32[Array, "*ensemble"]  # a scalar, unless the state was made under `vmap`
 Scale = Int16[Array, "*ensemble 6"]  # the fields of `_Scale`
 ShardAxes = tuple[Hashable, ...]  # the axes of `shard_map` over which an array is split
+
+_NO_DERIVATIVE = (
+    'no gradient passes through "8bit" optimizer state, so a derivative across steps would be '
+    "wrong. Use state_dtype=jnp.bfloat16 or jnp.float32 to differentiate through training, or "
+    "pass the gradients and parameters through jax.lax.stop_gradient."
+)
 
 FIRST_CODE = 3
 STRETCH = 2  # The starting grid is 2**2 times as wide as the others.
@@ -216,7 +223,7 @@ def encode(
     array that should have none becomes NaN, so that the mistake shows.
     """
     grid = _SIGNED if signed else _UNSIGNED
-    value = _refusing_derivatives(to_float32(unmarked(x)))
+    value = refusing_derivatives(to_float32(unmarked(x)), DriftError, _NO_DERIVATIVE)
     bits = _float32_bits(value, hide_constants=stream is None)
     magnitude = bits & _MAGNITUDE
     exponent, stretch = (field.astype(jnp.int32) for field in _Scale.of(scale, value)[-2:])
@@ -377,18 +384,3 @@ def _float32_bits(x: Float32[Array, "*shape"], *, hide_constants: bool) -> Int32
     """
     bits = lax.bitcast_convert_type(x, jnp.int32)
     return bits + lax.optimization_barrier(jnp.zeros((), jnp.int32)) if hide_constants else bits
-
-
-@jax.custom_jvp
-def _refusing_derivatives(x: Array) -> Array:
-    """Returns `x`, which is about to become integers and so would lose its derivative."""
-    return x
-
-
-@_refusing_derivatives.defjvp
-def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise DriftError(
-        'no gradient passes through "8bit" optimizer state, so a derivative across steps would be '
-        "wrong. Use state_dtype=jnp.bfloat16 or jnp.float32 to differentiate through training, or "
-        "pass the gradients and parameters through jax.lax.stop_gradient."
-    )

@@ -45,10 +45,13 @@ class Obstacle(NamedTuple):
 def obstacles_outside_scans(flow: Flow, gates: Gates, is_repeated: bool) -> list[Obstacle]:
     found = [
         Obstacle(
-            eqn, f"the backward pass is inside a `{name}`", _ADVICE_ON_ENCLOSED_PASSES, weights
+            eqn,
+            f"the backward pass is inside a `{eqn.primitive.name}`",
+            _ADVICE_ON_ENCLOSED_PASSES,
+            weights,
         )
         for eqn in flow.program.eqns
-        if (name := eqn.primitive.name) and (weights := _enclosed_weights(flow, eqn))
+        if (weights := _enclosed_weights(flow, eqn))
     ]
     if flow.stacked_gradients:
         return found

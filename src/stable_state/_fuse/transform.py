@@ -25,11 +25,12 @@ from .. import _compat
 from .._arguments import check_callable
 from .._pytrees.types import aval_of
 from .._steps.calling import positional_names
+from .._tracing.derivatives import refusing_derivatives
 from .._tracing.program import Program, variables, within
 from .analysis import Analysis, analyse
 from .arguments import call_on_arrays
 from .cut import equations_to_repeat
-from .gates import gates_of
+from .gates import Gates, gates_of
 from .gradients import Flow, is_backward
 from .interpreter import run_fused
 from .opening import with_passes_exposed, with_updates_exposed
@@ -44,6 +45,10 @@ from .reporting import (
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _WIDE = {"float64", "int64", "uint64", "complex128"}
+_NO_DERIVATIVE = (
+    "a fused step that uses a Ref cannot be differentiated, as its custom derivatives would be "
+    "lost. Differentiate the step without fuse_backward."
+)
 
 
 def fuse_backward(step: Step) -> Step:
@@ -124,7 +129,8 @@ def _run(closed: ClosedJaxpr, arrays: list[Array], names: Sequence[str]) -> list
         if analysis is None:
             return program(*inputs)
         if _has_refs(analysis.flow.program):  # JAX allows none under a custom derivative.
-            return run_fused(analysis, [_without_derivative(x) for x in inputs])
+            guarded = [refusing_derivatives(x, TypeError, _NO_DERIVATIVE) for x in inputs]
+            return run_fused(analysis, guarded)
         fused = jax.custom_jvp(lambda *inputs: run_fused(analysis, inputs))
         # Opening a call loses its custom derivative, so the original is differentiated.
         fused.defjvp(lambda primals, tangents: jax.jvp(program, primals, tangents))
@@ -138,9 +144,7 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     gates = gates_of(flow)
     repeated = equations_to_repeat(flow)
     obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
-    # If no update waits for the others, XLA frees each gradient early by itself.
-    is_held_up = bool(gates.by_pass) or not all(map(_is_inlined, gates_of(exposed).joins))
-    is_worthwhile = bool(repeated) and is_held_up and not gates.joins
+    is_worthwhile = bool(repeated) and not gates.joins and _updates_wait(gates, exposed)
     if is_worthwhile:
         flow = Flow.of(with_passes(flow, repeated, gates))
     analysis = analyse(flow)
@@ -148,6 +152,11 @@ def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
     if is_worthwhile or (analysis.layered and analysis.saves_memory):
         return analysis, obstacles
     return None, obstacles
+
+
+def _updates_wait(gates: Gates, unopened: Flow) -> bool:
+    """If no update waits for the others, XLA frees each gradient early by itself."""
+    return bool(gates.by_pass) or not all(map(_is_inlined, gates_of(unopened).joins))
 
 
 def _is_inlined(eqn: JaxprEqn) -> bool:
@@ -159,19 +168,6 @@ def _is_inlined(eqn: JaxprEqn) -> bool:
 def _has_refs(program: Program) -> bool:
     operands = (var for eqn in program.eqns for var in variables(eqn.invars))
     return any(_compat.is_ref(var.aval) for var in operands)
-
-
-@jax.custom_jvp
-def _without_derivative(x: Array) -> Array:
-    return x
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise TypeError(
-        "a fused step that uses a Ref cannot be differentiated, as its custom derivatives would be "
-        "lost. Differentiate the step without fuse_backward."
-    )
 
 
 def _has_64_bits(program: Program) -> bool:

@@ -161,7 +161,8 @@ class LowPrecision:
             return Plan({})
 
         weights = trained(grads, params)
-        plan = self._planner.plan(weights, model_of_update(self.settings, grads, state, params))
+        model = model_of_update(self.settings, weights, state, are_gradients=params is None)
+        plan = self._planner.plan(weights, model)
         if plan.protected and params is None:
             names = spell_leaves("params", grads, plan.protected)
             raise ValueError(

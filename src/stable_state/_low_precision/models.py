@@ -42,11 +42,13 @@ def trained(grads: PyTree, params: PyTree) -> PyTree:
     return treedef.unflatten(kept)
 
 
-def model_of_update(settings: Settings, grads: PyTree, state: PyTree, params: PyTree) -> Model:
+def model_of_update(
+    settings: Settings, weights: PyTree, state: PyTree, *, are_gradients: bool
+) -> Model:
     """Returns the whole parameters, though `update` may be given shards of them, or none."""
-    model = model_of(trained(grads, params))
-    if params is None:
-        half = _half_weights(settings, grads, state, model)
+    model = model_of(weights)
+    if are_gradients:
+        half = _half_weights(settings, weights, state, model)
         model = {
             names: x.update(dtype=half.get(names, FLOAT32 if is_half(x.dtype) else x.dtype))
             for names, x in model.items()

@@ -8,6 +8,7 @@ Whatever this cannot read, it leaves out.
 """
 
 import collections
+import itertools
 import linecache
 import re
 from collections.abc import Iterator
@@ -61,7 +62,9 @@ def live_at_peak(folder: Path) -> tuple[Buffers, ...]:
     for value in values:
         changes[value.start] += value.size
         changes[value.end + 1] -= value.size
-    peak = max(_running_totals(changes), key=lambda pair: pair[1])[0]
+    positions = sorted(changes)
+    totals = list(itertools.accumulate(changes[position] for position in positions))
+    peak = positions[totals.index(max(totals))]
     # An operation that works in place has two values at one offset.
     live = {x.offset: x for x in values if x.start <= peak <= x.end}
 
@@ -77,13 +80,6 @@ def _largest_file(folder: Path, ending: str) -> str:
     """On a real GPU, the small programs that XLA times to choose its kernels are dumped too."""
     files = sorted(folder.glob(f"*planned_step*{ending}"), key=lambda file: file.stat().st_size)
     return files[-1].read_text(errors="replace") if files else ""
-
-
-def _running_totals(changes: collections.Counter[int]) -> Iterator[tuple[int, int]]:
-    total = 0
-    for position in sorted(changes):
-        total += changes[position]
-        yield position, total
 
 
 def _temporaries(assignment: str, ranges: str) -> Iterator[_Value]:
