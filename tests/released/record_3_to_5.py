@@ -1,7 +1,8 @@
-"""Writes `format_3/` or `format_4/`. Run it with the package of that commit, and no other:
+"""Writes `format_3/`, `4` or `5`. Run it with the package of that commit, and no other:
 
-PYTHONPATH=tests python tests/released/record_3_and_4.py 3  # at d7576a0
-PYTHONPATH=tests python tests/released/record_3_and_4.py 4  # at adf8cab
+PYTHONPATH=tests python tests/released/record_3_to_5.py 3  # at d7576a0
+PYTHONPATH=tests python tests/released/record_3_to_5.py 4  # at adf8cab
+PYTHONPATH=tests python tests/released/record_3_to_5.py 5  # at f691d5a
 """
 
 import pickle
@@ -12,13 +13,13 @@ import flax.serialization
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from released import runs_3, runs_4
+from released import runs_3, runs_4, runs_5
 from released.runs_3 import advance, flattened, parameters
 
 import stable_state as ss
 
 if __name__ == "__main__":
-    runs = {"3": runs_3, "4": runs_4}[sys.argv[1]]
+    runs = {"3": runs_3, "4": runs_4, "5": runs_5}[sys.argv[1]]
     runs.FOLDER.mkdir()
     saved = {}
     values = {}
