@@ -45,14 +45,3 @@ def x64():
 
     with enable_x64(True):
         yield
-
-
-@pytest.fixture
-def noise_by_position(monkeypatch):
-    """Formats 1 to 4 numbered the noise by each leaf's position. This repeats their runs."""
-    from stable_state._formats.rounding import streams
-
-    of_state = lambda noise, narrow, _: streams(noise, list(narrow))
-    of_weights = lambda noise, numbers: streams(noise, [n + i for i, n in enumerate(numbers)])
-    monkeypatch.setattr("stable_state._low_precision.layer._streams", of_state)
-    monkeypatch.setattr("stable_state._formats.weights.streams", of_weights)

@@ -80,7 +80,7 @@ def _with_noise(comparison: Comparison, key: Key) -> PyTree:
     leaves = jax.tree.leaves(enforce([comparison.retarget(in_float32)], "the tree")[0])
     targets = {c.position: c.before for c in comparison.changes if narrows(c)}
     for (position, target), stream in zip(
-        targets.items(), streams(start_noise(key), [0] * len(targets)), strict=True
+        targets.items(), streams(start_noise(key), list(targets)), strict=True
     ):
         rounded = round_stochastically(leaves[position], stream, target.dtype)
         leaves[position] = convert(rounded, type_of(rounded), target)

@@ -83,7 +83,7 @@ def test_unconverted_state_works_or_is_told_to_convert(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in UNCHANGED if name != "3-8bit-alone"])
-def test_an_unchanged_layout_resumes_to_the_released_weights(name, noise_by_position):
+def test_an_unchanged_layout_resumes_to_the_released_weights(name):
     case = CASES[IDS.index(name)]
     if case.format == 1:
         for leaf, got in runs_1.advance(case.tx, case.unpickled(), seed=1)[0].items():
@@ -93,6 +93,14 @@ def test_an_unchanged_layout_resumes_to_the_released_weights(name, noise_by_posi
         # Another version of XLA may differ in a last bit, and round a rare element the other way.
         want = np.load(runs_2.FOLDER / "resumed.npz")[case.name]
         assert np.isclose(got, want, rtol=1e-6, atol=0).mean() > 0.99
+    elif (
+        case.format == 5
+    ):  # It drew other noise, so only the size and direction of the steps agree.
+        start = case.recorded("weights")
+        got = flattened(ss.master_weights(*runs_3.advance(case.tx, case.unpickled(), seed=1)))
+        steps, want = got - start, case.recorded("resumed") - start
+        assert steps @ want == pytest.approx(want @ want, rel=0.3)
+        assert abs(steps - want).max() < 0.07
     else:
         got = flattened(ss.master_weights(*runs_3.advance(case.tx, case.unpickled(), seed=1)))
         assert np.isclose(got, case.recorded("resumed"), rtol=2e-4, atol=0).mean() > 0.97
@@ -111,7 +119,7 @@ def test_the_oldest_pickles_name_a_module_that_is_still_there():
     assert isinstance(CASES[2].unpickled()[1], ss.StochasticState)
 
 
-def test_the_bits_of_the_noise(noise_by_position):
+def test_the_bits_of_the_noise():
     assert runs_1.rounding_bits() == FACTS["rounding"]
 
 

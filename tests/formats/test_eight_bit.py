@@ -75,7 +75,7 @@ def test_the_worked_example_of_the_format():
     assert_close((codes == -105).mean(), 0.6, atol=0.02)
 
 
-def test_the_saved_format(noise_by_position):
+def test_the_saved_format():
     """Checkpoints hold these paths, types and bits."""
     tx, g = (
         ss.stabilize(optax.scale_by_adam(), **EIGHT_BIT, key=0),

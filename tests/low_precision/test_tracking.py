@@ -19,8 +19,7 @@ import stable_state as ss
 from stable_state._formats import fields
 from stable_state._low_precision import selection
 
-# Some of these losses scatter with the noise, so each run draws the noise its bound was set on.
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("noise_by_position")]
+pytestmark = pytest.mark.slow
 
 # Arrays the size of the model that stay wide, and why.
 UNSAFE = {

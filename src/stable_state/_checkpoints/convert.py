@@ -87,14 +87,14 @@ class _Source:
     def stored_like(self, like: PyTree, at: KeyPath, noise: Noise | None) -> PyTree:
         """Returns the part of the state at the path `at`, wrapped and encoded as `like` is."""
         converted = []
-        for place, slot in with_places(like, is_stored_leaf):
+        for position, (place, slot) in enumerate(with_places(like, is_stored_leaf)):
             if is_wrapper(slot):
                 converted.append(self._wrapped_like(slot, at + place.keys))
             elif not is_coded(slot) and aval_of(slot) is None:
                 converted.append(slot)
             else:
                 is_wide = format_of(slot) == "wide"
-                stream = None if is_wide or noise is None else streams(noise, [0])[0]
+                stream = None if is_wide or noise is None else streams(noise, [position])[0]
                 saved = self.leaves[names_of(at + place.keys)]
                 converted.append(_leaf_like(saved, slot, place, stream))
         return jax.tree.structure(like, is_stored_leaf).unflatten(converted)

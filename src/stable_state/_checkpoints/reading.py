@@ -151,8 +151,7 @@ def _exported(masters: PyTree, dtype: DTypeLike, key: Key | None) -> PyTree:
         if kind_of(dtype_of(leaf)) == Kind.FLOAT and not is_python_scalar(leaf)
     }
     noise = noise_from(floats) if key is None else start_noise(key)
-    (stream,) = streams(noise, [0])
-    for position, x in floats.items():
+    for (position, x), stream in zip(floats.items(), streams(noise, list(floats)), strict=True):
         rounds = is_half(target) and not holds(target, x.dtype)
         leaves[position] = round_stochastically(x, stream, target) if rounds else x.astype(target)
     return treedef.unflatten(leaves)

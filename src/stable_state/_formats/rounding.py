@@ -24,10 +24,11 @@ from jaxtyping import Array, ArrayLike, Float, Float32, PyTree, UInt32
 from .._casting.leaves import convert
 from .._compat import Axes, to_memory_space
 from .._pytrees.types import BFLOAT16, DType, Kind, Leaf, is_concrete, is_inexact, kind_of, type_of
+from .small_arrays import unstack
 
 Key = ArrayLike  # a typed or raw random key, or an integer seed
 Noise = UInt32[Array, "3"]  # two words of seed, and the step count
-Stream = UInt32[Array, "2"]  # the seed of one leaf on one step
+Stream = UInt32[Array, "2"]  # the offset and the salt of one leaf's hash on one step
 Floats = Float32[Array, "*shape"]
 
 _u32 = np.uint32
@@ -118,33 +119,34 @@ def next_noise(noise: Noise) -> Noise:
 def streams(noise: Noise, numbers: Sequence[int]) -> list[Stream]:
     """Returns a stream for each number. Streams with different numbers are independent.
 
-    A number stands for a leaf's role, such as a weight or a first moment, and not for its position.
-    So two copies of a tied weight get the same noise, and stay equal.
+    Each leaf needs its own. A weight that jumps to its neighbouring value always jumps downhill, so
+    weights that shared their noise would jump together, and overshoot.
 
-    Each number enters the program as a constant array. XLA would build a scalar or an index into
-    each leaf's kernel, and then compile every kernel separately instead of sharing one.
+    All streams are computed as one array. Otherwise each would add its own scalar arithmetic to a
+    leaf's kernel, which takes long to compile.
     """
     if not numbers:
         return []
-    step = _this_step(noise)
-    return [step + np.array([number * int(_GOLDEN) % 2**32, 0], _u32) for number in numbers]
+    return unstack(_stacked_streams(noise, np.array(numbers, _u32)), axis=0)
 
 
 @jax.jit
-def _this_step(noise: Noise) -> Stream:
-    return jnp.stack([mix(noise[0] ^ mix(noise[2])), noise[1] ^ noise[2]])
+def _stacked_streams(noise: Noise, numbers: UInt32[Array, " leaves"]) -> UInt32[Array, "leaves 2"]:
+    offsets = mix(mix(noise[0] ^ mix(noise[2])) + numbers * _GOLDEN)
+    salts = mix(offsets ^ noise[1] ^ noise[2])
+    return lax.optimization_barrier(jnp.stack([offsets, salts], -1))
 
 
 def random_bits(x: Float32[Array, "*shape"], stream: Stream) -> UInt32[Array, "*shape"]:
     """Returns 16 random bits for each element of `x`."""
-    offset = mix(stream[0])
+    offset, salt = jnp.unstack(lax.optimization_barrier(stream))
     counter = _indices(x.shape) + offset
     if type_of(x).varying:
         # In `shard_map` every shard has the same indices, so the value is hashed too. Unlike the
         # device's index, it keeps equal replicas equal. Its lower half is left out, so that
         # replicas whose gradients differ by a ULP still get the same noise.
         counter ^= mix(lax.bitcast_convert_type(x, jnp.uint32) & _UPPER_HALF)
-    return mix(counter, mix(offset ^ stream[1])) >> 16
+    return mix(counter, salt) >> 16
 
 
 def uniform(x: Float32[Array, "*shape"], stream: Stream) -> Float32[Array, "*shape"]:

@@ -45,7 +45,7 @@ from .rounding import (
 Weight = Float[Array, "*shape"]
 Residual = Int[Array, "*shape"]
 
-_WEIGHTS = 1 << 30  # The number of their stream of noise. Those of the state count up from 0.
+_FIRST_STREAM = 1 << 30  # The weights' streams of noise count up from here, and the state's from 0.
 
 
 def zero_residuals(params: PyTree, protected: Collection[Names], dtype: DType) -> PyTree:
@@ -72,7 +72,8 @@ def round_onto_weights(
     steps = by_names(updates)
     kept = by_names(residuals)
     paths = [names for names in steps if names in weights]
-    for names, stream in zip(paths, streams(noise, [_WEIGHTS] * len(paths)), strict=True):
+    numbers = range(_FIRST_STREAM, _FIRST_STREAM + len(paths))
+    for names, stream in zip(paths, streams(noise, numbers), strict=True):
         steps[names], residual = _round_step(weights[names], steps[names], kept.get(names), stream)
         if residual is not None:
             kept[names] = residual

@@ -1,8 +1,6 @@
 """Decodes the state, promotes, calls the optimizer, rounds onto the weights, and encodes again."""
 
-import collections
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -31,7 +29,7 @@ from .._formats.storage import (
 from .._formats.weights import round_onto_weights, with_residuals
 from .._messages.formatting import spell_leaves
 from .._pytrees.diff import Choose
-from .._pytrees.paths import Names, by_ending, by_names, names_of
+from .._pytrees.paths import Names, by_names, names_of
 from .._pytrees.types import (
     DType,
     Leaf,
@@ -140,7 +138,7 @@ class LowPrecision:
 
         drawn = [None] * len(narrow)
         if noise is not None and self.settings.rounding != "nearest":
-            drawn = _streams(noise, narrow, plan)
+            drawn = streams(noise, list(narrow))
         new = _encoded(new, stored, narrow, drawn)
         if noise is not None:
             if headers is not None:
@@ -220,14 +218,6 @@ def _decoded(stored: PyTree, narrow: NarrowLeaves, plan: Plan) -> PyTree:
         value = decoded.get(position, leaves[position])
         leaves[position] = jnp.asarray(value, plan.promotion.dtype)
     return treedef.unflatten(leaves)
-
-
-def _streams(noise: Noise, narrow: NarrowLeaves, plan: Plan) -> Sequence[Stream | None]:
-    """Numbers each parameter's leaves from 0, so that two copies of a tied weight round alike."""
-    parameters = {names: names for names in plan.model}
-    counters = collections.defaultdict(itertools.count)
-    owners = [by_ending(names_of(place.keys), parameters) for place, _ in narrow.values()]
-    return streams(noise, [next(counters[owner]) for owner in owners])
 
 
 def _encoded(
