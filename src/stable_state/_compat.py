@@ -278,14 +278,17 @@ def _opened(jaxpr: Any) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def is_backward_pass(eqn: JaxprEqn) -> bool:
+def is_under_transpose(eqn: JaxprEqn) -> bool:
+    """Whether this is in a backward pass, or in a forward pass that a checkpoint repeats there."""
     return "transpose(" in _spelled(eqn.source_info.name_stack)
 
 
-def is_transposed(name_stack: Any) -> bool:
-    """Whether this is the backward pass, and not a forward pass that a checkpoint repeats."""
-    names = _spelled(name_stack)
-    return "transpose(" in names and "rematted_computation" not in names
+def is_backward(eqn: JaxprEqn) -> bool:
+    """Whether this is in the backward pass itself."""
+    names = _spelled(eqn.source_info.name_stack)
+    # JAX 0.6 names the backward pass of a nested checkpoint as if it were a recomputation.
+    is_transposed = "rematted_computation" not in names or eqn.params.get("differentiated", False)
+    return "transpose(" in names and is_transposed
 
 
 def _spelled(name_stack: Any) -> str:

@@ -19,7 +19,8 @@ from ._pytrees.partition import partition
 from ._pytrees.paths import by_ending, by_names
 from ._pytrees.types import Leaf, aval_of, offloaded
 from ._tracing.bodies import call_body, may_run_untaken, selected_body, traced_body
-from ._tracing.program import Program, run, size, value_of, variables
+from ._tracing.derivatives import differentiated_as
+from ._tracing.program import Program, Writer, in_stages, size, variables
 from ._tracing.trace import trace
 
 _MOST_FETCHED_EARLY = 4096  # Arrays with no more elements than this are all fetched at the start.
@@ -33,14 +34,16 @@ def with_staged_fetches(update: Callable[[PyTree], PyTree], state: PyTree, grads
         return update(state)
 
     traced = trace(lambda *arrays: update(combine(arrays)), *arrays)
-    program = Program.of(traced.jaxpr, traced.constants)
+    whole = Program.of(traced.jaxpr, traced.constants)
+    program, constants = whole.with_constants_as_inputs()
     parameters = {names: names for names in by_names(grads)}
     paths = [names for names, leaf in by_names(state).items() if _waits_its_turn(leaf)]
     stages = collections.defaultdict(list)
     # The backward pass tends to reach the parameters in reverse order.
-    for var, names in reversed(list(zip(program.inputs, paths, strict=True))):
+    for var, names in reversed(list(zip(whole.inputs, paths, strict=True))):
         stages[by_ending(names, parameters) or names].append(var)
-    results = iter(_run_in_stages(_separated(program), arrays, list(stages.values())))
+    staged = _with_barriers(_separated(program, whole.inputs), list(stages.values()))
+    results = iter(differentiated_as(program, staged)(*constants, *arrays))
     return traced.treedef.unflatten(
         next(results) if aval_of(x) else x for x in traced.leaves.values()
     )
@@ -50,9 +53,9 @@ def _waits_its_turn(leaf: Leaf) -> bool:
     return bool(offloaded(leaf)) and leaf.size > _MOST_FETCHED_EARLY and _compat.any_staged([leaf])
 
 
-def _separated(program: Program) -> Program:
+def _separated(program: Program, state: list[Var]) -> Program:
     """Opens the equations that take the state of many parameters at once."""
-    fetched = set(program.inputs)
+    fetched = set(state)
 
     def body_for(eqn: JaxprEqn) -> Program | None:
         count = sum(var in fetched for var in variables(eqn.invars))
@@ -70,16 +73,13 @@ def _separated(program: Program) -> Program:
     return program.opened(body_for).without_dead_code()
 
 
-def _run_in_stages(program: Program, arrays: list[Array], stages: list[list[Var]]) -> list[Array]:
-    stage_of = {var: number for number, inputs in enumerate(stages) for var in inputs}
-    eqns: list[list[JaxprEqn]] = [[] for _ in stages]
-    last_effect = 0
-    for eqn in program.eqns:
-        number = max((stage_of.get(var, -1) for var in variables(eqn.invars)), default=-1)
-        if _compat.has_side_effects(eqn):
-            number = last_effect = max(number, last_effect)
-        stage_of.update(dict.fromkeys(eqn.outvars, number))
-        eqns[max(number, 0)].append(eqn)
+def _with_barriers(program: Program, fetches: list[list[Var]]) -> Program:
+    """Makes each group of inputs wait for the results of the group before it."""
+    # Stage 0 has the equations that need none of the inputs.
+    stage_of = {var: number for number, inputs in enumerate(fetches, 1) for var in inputs}
+    stages = in_stages(program.eqns, stage_of)
+    for number, eqns in stages.items():
+        stage_of.update((var, number) for eqn in eqns for var in eqn.outvars)
 
     # A stage is over once its state is back, and later stages have the small values they need.
     # Behind the barrier, an update could no longer be fused with its addition to the weight.
@@ -87,18 +87,19 @@ def _run_in_stages(program: Program, arrays: list[Array], stages: list[list[Var]
     for var in variables(program.outputs):
         if _compat.memory_space(var.aval) != "device":
             results[stage_of.get(var)][var] = None
-    for number, stage in enumerate(eqns):
-        for var in (var for eqn in stage for var in variables(eqn.invars)):
+    for number, eqns in sorted(stages.items()):
+        for var in (var for eqn in eqns for var in variables(eqn.invars)):
             if stage_of.get(var, number) < number and size(var) <= _MOST_FETCHED_EARLY:
                 results[stage_of[var]][var] = None
 
-    values = program.values(arrays)
-    for number, stage in enumerate(eqns):
-        if number:
-            tied = [*results[number - 1], *stages[number]]
-            values.update(
-                zip(tied, jax.lax.optimization_barrier([values[x] for x in tied]), strict=True)
-            )
-        for eqn in stage:
-            run(eqn, values)
-    return [value_of(atom, values) for atom in program.outputs]
+    writer = Writer(program)
+    for number, inputs in enumerate([[], *fetches]):
+        if number > 1:
+            writer.replace(_barrier, [*results[number - 1], *inputs])
+        for eqn in stages[number]:
+            writer.copy(eqn)
+    return writer.finished()
+
+
+def _barrier(*values: Array) -> list[Array]:
+    return list(jax.lax.optimization_barrier(values))

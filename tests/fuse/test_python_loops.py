@@ -140,7 +140,8 @@ def test_two_gradients_in_one_step():
             params = jax.tree.map(lambda w, g, n=norm(grads): w - g / n / 8, params, grads)
         return params
 
-    alike(step, params)
+    with pytest.warns(UserWarning, match=r"(?s)params\['embed'\].*two large backward passes"):
+        alike(step, params)
 
 
 def test_a_jitted_update_of_all_parameters_is_opened():

@@ -74,15 +74,10 @@ class Analysis:
         return results
 
     @property
-    def saves_memory(self) -> bool:
-        """A loop holds one layer of the weights and state, which can outweigh a short stack."""
-        stacked = [
-            (x, self.layered[x].loop)
-            for x in variables(self.flow.program.outputs)
-            if x in self.layered
-        ]
-        layers = sum(nbytes(var) / loop.layers for var, loop in stacked)
-        return layers <= sum(nbytes(var) for var in self.flow.stacked_gradients)
+    def bytes_of_one_layer(self) -> int:
+        """What the loops hold of the weights and the state. It can outweigh a short stack."""
+        outputs = [x for x in variables(self.flow.program.outputs) if x in self.layered]
+        return sum(nbytes(var) // self.layered[var].loop.layers for var in outputs)
 
     def loop_of(self, var: Var) -> LayerLoop | None:
         """Returns the loop that computes `var` one layer at a time, if there is one."""

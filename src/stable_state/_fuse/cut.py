@@ -7,6 +7,7 @@ after the layers would hold their gradients. The best one usually lies just belo
 
 import itertools
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -18,52 +19,62 @@ from .gradients import Flow, products_in, stacks_of
 _LEAST_SAVING = 0.1  # as a share of all gradients
 
 
-def equations_to_repeat(flow: Flow, *, after_effects: bool = True) -> list[JaxprEqn]:
-    """Returns the backward equations from the best cut on, or none if no cut saves memory."""
-    eqns = _last_backward_pass(flow)
+class Cut(NamedTuple):
+    """The equations to repeat, and the estimated bytes that decide whether that is worthwhile.
+
+    Attributes:
+        saving: How much lower the peak would be.
+        gradients: The size of all gradients.
+        frees_most: Whether the repeated equations compute most of those that are not stacked. If
+            most are held anyway, the others may well be added to them, and take no memory.
+    """
+
+    repeated: list[JaxprEqn]
+    saving: int
+    gradients: int
+    frees_most: bool
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.frees_most and self.saving > _LEAST_SAVING * self.gradients
+
+
+def best_cut(flow: Flow, *, after_effects: bool = True) -> Cut:
+    """Chooses the equation of the last backward pass from which that pass would be repeated."""
+    eqns = flow.passes[-1] if flow.passes else []
     loose = {var for var in flow.gradients if var not in flow.stacked_gradients}
     held = _bytes_when_held(flow, eqns)
+    total = sum(held(var) for var in loose.union(flow.stacked_gradients))
     unfused, working = _live_bytes(flow, eqns, loose, held)
     most_unfused, most_working = (_running_maximum_from_end(each) for each in (unfused, working))
     effects = [i for i, eqn in enumerate(eqns) if _compat.has_side_effects(eqn)]
     first = effects[-1] + 1 if effects and after_effects else 0
     cuts = range(max(first, 1), len(eqns))
     if not cuts:
-        return []
+        return Cut([], 0, total, frees_most=False)
 
     cut = min(cuts, key=lambda i: unfused[i] + most_working[i])
     repeated = [eqn for eqn in eqns[cut:] if _is_repeatable(eqn, flow)]
     freed = sum(held(var) for eqn in repeated for var in eqn.outvars if var in loose)
-    saving = most_unfused[cut] - unfused[cut] - most_working[cut]
-    total = sum(held(var) for var in loose.union(flow.stacked_gradients))
-    # If most gradients are held anyway, the others may well be added to them, and take no memory.
-    frees_most = 2 * freed > sum(held(var) for var in loose)
-    return repeated if frees_most and saving > _LEAST_SAVING * total else []
-
-
-def _last_backward_pass(flow: Flow) -> list[JaxprEqn]:
-    """Returns the last run of backward equations during which nothing else uses a gradient."""
-    derived: set[Var] = set()
-    runs: list[list[JaxprEqn]] = [[]]
-    for eqn in flow.program.eqns:
-        if eqn in flow.backward:
-            runs[-1].append(eqn)
-        elif derived.isdisjoint(variables(eqn.invars)):
-            continue
-        elif runs[-1]:
-            runs.append([])
-        derived.update(eqn.outvars)
-    return next((run for run in reversed(runs) if run), [])
+    saving = max(most_unfused[cut] - unfused[cut] - most_working[cut], 0)
+    in_this_pass = sum(held(var) for eqn in eqns for var in eqn.outvars if var in loose)
+    return Cut(repeated, saving, total, frees_most=2 * freed > in_this_pass)
 
 
 def _is_repeatable(eqn: JaxprEqn, flow: Flow) -> bool:
-    """`loops` repeats a scan over layers. A seed of the cotangent has to pass the barrier."""
+    """Whether the equation can run again here.
+
+    `loops` repeats a scan over layers, and a seed of the cotangent has to pass the barrier.
+    """
     is_seed = not any(flow.producers.get(var) in flow.backward for var in variables(eqn.invars))
     return not is_seed and not any(var in flow.stacked_gradients for var in stacks_of(eqn))
 
 
 def _bytes_when_held(flow: Flow, eqns: list[JaxprEqn]) -> Callable[[Var], int]:
-    """In mixed precision, XLA holds a gradient as its product gives it, and widens it later."""
+    """Returns a function that gives the bytes that a value takes while it waits.
+
+    In mixed precision, XLA holds a gradient as its product gives it, and widens it later.
+    """
     products = [var for eqn in eqns for var in products_in(eqn)]
     narrowest = {size(var): nbytes(var) for var in sorted(products, key=nbytes, reverse=True)}
 
@@ -100,7 +111,7 @@ def _live_bytes(
 
 
 def _is_filled_in(eqn: JaxprEqn) -> bool:
-    """XLA computes such an array inside the kernel that reads it."""
+    """Whether XLA computes this array inside the kernel that reads it."""
     return not variables(eqn.invars) and eqn.primitive.name in ("broadcast_in_dim", "iota")
 
 

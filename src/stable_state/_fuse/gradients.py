@@ -9,14 +9,11 @@ from collections.abc import Collection
 from jax.extend.core import JaxprEqn, Var
 
 from .. import _compat
-from .._tracing.program import Atom, Program, size, variables, within
+from .._compat import is_backward, is_under_transpose
+from .._tracing.program import Atom, Program, all_equations, nbytes, size, variables
 
 # A `scan` may take a part of a stack, or layers that the step has stacked.
 _REGROUPING = {"concatenate", "dynamic_slice", "slice", "split", "stack"}
-
-
-def is_backward(eqn: JaxprEqn) -> bool:
-    return _compat.is_transposed(eqn.source_info.name_stack)
 
 
 def stacks_of(eqn: JaxprEqn) -> list[Var]:
@@ -27,7 +24,7 @@ def stacks_of(eqn: JaxprEqn) -> list[Var]:
 
 def products_in(eqn: JaxprEqn) -> list[Var]:
     """Returns the results of the matrix products and convolutions that an equation is or holds."""
-    eqns = eqn, *within(eqn)
+    eqns = all_equations([eqn])
     return [
         x.outvars[0] for x in eqns if x.primitive.name in ("dot_general", "conv_general_dilated")
     ]
@@ -55,7 +52,40 @@ class Flow:
     @classmethod
     def of(cls, program: Program) -> "Flow":
         producers = {var: eqn for eqn in program.eqns for var in eqn.outvars}
-        return cls(program, producers, {eqn for eqn in program.eqns if is_backward(eqn)})
+        backward = set()
+        from_cotangents: set[Var] = set()
+        for eqn in program.eqns:
+            follows = not from_cotangents.isdisjoint(variables(eqn.invars))
+            # Under `jax_remat3`, each layer's recomputation lies between the backward equations.
+            recomputes = follows and is_under_transpose(eqn) and eqn.primitive.name != "scan"
+            if is_backward(eqn) or recomputes:
+                backward.add(eqn)
+                if follows or eqn.primitive.name != "optimization_barrier":
+                    from_cotangents.update(eqn.outvars)
+        return cls(program, producers, backward)
+
+    @functools.cached_property
+    def passes(self) -> list[list[JaxprEqn]]:
+        """The runs of backward equations during which nothing else uses a gradient."""
+        derived: set[Var] = set()
+        runs: list[list[JaxprEqn]] = [[]]
+        for eqn in self.program.eqns:
+            if eqn in self.backward:
+                runs[-1].append(eqn)
+            elif derived.isdisjoint(variables(eqn.invars)):
+                continue
+            elif runs[-1]:
+                runs.append([])
+            derived.update(eqn.outvars)
+        return [run for run in runs if run]
+
+    def gradient_bytes(self, eqns: list[JaxprEqn]) -> int:
+        return sum(nbytes(var) for eqn in eqns for var in eqn.outvars if var in self.gradients)
+
+    def ending_with(self, last: list[JaxprEqn]) -> "Flow":
+        """Returns a flow in which the backward passes after this one are ordinary equations."""
+        later = self.passes[self.passes.index(last) + 1 :]
+        return dataclasses.replace(self, backward=self.backward.difference(*later))
 
     @functools.cached_property
     def gradients(self) -> dict[Var, None]:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from jax.extend.core import Var
 from jaxtyping import Array
 
-from .._tracing.program import run_ready, value_of, variables
+from .._tracing.program import in_stages, run, value_of, variables
 from .analysis import Analysis, LayerLoop
 from .loops import run_loop
 
@@ -23,13 +23,18 @@ def run_fused(analysis: Analysis, inputs: Sequence[Array]) -> list[Array]:
     program = analysis.flow.program
     values = program.values(inputs)
     pending = [e for e in program.eqns if e not in analysis.moved and e not in analysis.loops]
+    from_loops = [var for eqn in (*analysis.moved, *analysis.loops) for var in eqn.outvars]
     awaited = _awaited_by_loops(analysis)
+    was_finite: dict[Var, Array] = {}
     while True:
-        pending = run_ready(pending, values)
+        stages = in_stages(pending, {var: 1 for var in from_loops if var not in values})
+        for eqn in stages[0]:
+            run(eqn, values)
+        pending = stages[1]
         if not pending and all(var in values for var in variables(program.outputs)):
             return [value_of(atom, values) for atom in program.outputs]
         loop, results = _next_pass(analysis, values, awaited)
-        values.update(run_loop(analysis, loop, results, values))
+        values.update(run_loop(analysis, loop, results, values, was_finite))
 
 
 def _next_pass(

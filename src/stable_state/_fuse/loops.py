@@ -20,9 +20,10 @@ from jaxtyping import Array, Int
 
 from .._casting.leaves import convert
 from .._compat import in_default_layout
-from .._pytrees.types import FLOAT32, LeafType, from_aval, is_half, type_of
+from .._pytrees.types import FLOAT32, LeafType, from_aval, is_half, is_inexact, type_of
 from .._tracing.program import body_of, value_of
 from .analysis import Analysis, LayerLoop
+from .finite import all_finite, as_finite_as_before
 from .rules import REDUCTIONS, Split, apply_to_layer, split_of
 
 Index = Int[Array, ""]
@@ -43,9 +44,16 @@ class _Carry(NamedTuple):
 
 
 def run_loop(
-    analysis: Analysis, loop: LayerLoop, results: Sequence[Var], values: dict[Var, Array]
+    analysis: Analysis,
+    loop: LayerLoop,
+    results: Sequence[Var],
+    values: dict[Var, Array],
+    was_finite: dict[Var, Array],
 ) -> dict[Var, Array]:
-    """Computes these results of the loop. `values` has everything that exists whole."""
+    """Computes these results of the loop. `values` has everything that exists whole.
+
+    The first pass adds to `was_finite` a flag for each layer of each gradient.
+    """
     own = set(loop.eqn.outvars)
     reduced = [var for var in results if var not in analysis.layered and var not in own]
     unstacked = {*reduced, *loop.carry}
@@ -54,9 +62,18 @@ def run_loop(
         for var in results
         if var not in unstacked
     ]
-    body = _LayerBody(analysis, loop, values)
+    body = _LayerBody(analysis, loop, values, was_finite)
     body.prepare(stacked, reduced, needs_carry=any(var in loop.carry for var in results))
     replaced = _replaced_inputs(analysis, stacked, body.reads)
+    is_first_of_several = body.runs_scan and any(
+        var not in values and var not in results for var in loop.needed
+    )
+    new_gradients = [
+        var
+        for var in loop.stacks
+        if is_first_of_several and var in analysis.layered and var not in was_finite
+        if is_inexact(var)
+    ]
     last = loop.layers - 1
     reverse = loop.eqn.params["reverse"]
 
@@ -68,9 +85,10 @@ def run_loop(
     def read_layers(buffers: list[Array], layer: Index | int) -> list[Array]:
         return [_layer_of(buffers[i], x.axis, layer, loop.layers) for i, x in replaced.items()]
 
-    def step(carry: _Carry, layer: Index) -> tuple[_Carry, None]:
+    def step(carry: _Carry, layer: Index) -> tuple[_Carry, list[Array]]:
         slices = dict(zip(replaced.values(), carry.read_ahead, strict=True))
         own, slices, terms = body.run(carry.own, slices, layer)
+        flags = [all_finite(slices[Slice(var, 0)]) for var in new_gradients]
         if pins_layouts:
             slices.update((result, in_default_layout(slices[result])) for result in stacked)
         buffers = [
@@ -86,7 +104,7 @@ def run_loop(
         # The next layer is read after this one is written. If one iteration reads a buffer and
         # then writes it, XLA's CPU backend copies the whole buffer each time.
         following = jnp.clip(layer - 1 if reverse else layer + 1, 0, last)
-        return _Carry(own, buffers, totals, read_layers(buffers, following)), None
+        return _Carry(own, buffers, totals, read_layers(buffers, following)), flags
 
     buffers = [
         values[replaced[i].var] if i in replaced else _filled(_type(result.var), 0)
@@ -99,9 +117,10 @@ def run_loop(
         read_layers(buffers, last if reverse else 0),
     )
     layers = jnp.arange(loop.layers, dtype=jnp.int32)
-    end, _ = lax.scan(
+    end, flags = lax.scan(
         step, start, layers, reverse=reverse, unroll=loop.eqn.params["unroll"] or True
     )
+    was_finite.update(zip(new_gradients, flags, strict=True))
 
     computed = dict(zip(loop.carry, end.own, strict=False))
     computed.update((result.var, x) for result, x in zip(stacked, end.buffers, strict=True))
@@ -122,6 +141,7 @@ class _LayerBody:
     analysis: Analysis
     loop: LayerLoop
     values: dict[Var, Array]
+    was_finite: dict[Var, Array]
     reads: list[Slice] = dataclasses.field(default_factory=list)
     splits: dict[JaxprEqn, list[Split]] = dataclasses.field(default_factory=dict)
     runs_scan: bool = False
@@ -187,6 +207,8 @@ class _LayerBody:
                     # Without a barrier, XLA may fuse the update into the product that gives the
                     # gradient, and skip the gradient's rounding to its dtype.
                     row = lax.optimization_barrier(row) if var in self.analysis.layered else row
+                    if var in self.was_finite:
+                        row = as_finite_as_before(row, self.was_finite[var][layer])
                     slices.setdefault(Slice(var, 0), lax.expand_dims(row, [0]))
             for split in self.splits.get(eqn, ()):
                 pairs = zip(eqn.invars, split.operands, strict=True)

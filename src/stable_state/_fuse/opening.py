@@ -10,12 +10,14 @@ a barrier                it takes a stacked gradient               one barrier f
 
 import functools
 from collections.abc import Collection
+from typing import NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jaxtyping import Array
 
 from .. import _compat
+from .._compat import is_backward
 from .._formats.small_arrays import map_p
 from .._low_precision.scheduling import is_for_many_parameters, read_each_alone, read_p
 from .._tracing.bodies import (
@@ -27,7 +29,7 @@ from .._tracing.bodies import (
     unrolled_body,
 )
 from .._tracing.program import Atom, Program, body_of, nbytes, size, variables, within
-from .gradients import Flow, is_backward, stacks_of
+from .gradients import Flow, stacks_of
 
 # These only arrange work for a CPU, and would tie together leaves that belong in different loops.
 _OUR_PRIMITIVES = {read_p, map_p}
@@ -53,46 +55,65 @@ def with_passes_exposed(program: Program) -> Program:
         program = program.opened(functools.partial(_checkpoint, results=results, flow=flow))
 
 
+class _Origin(NamedTuple):
+    """What an array owes to the gradients.
+
+    Attributes:
+        gradient: The first gradient that it is computed from.
+        is_stacked: Whether any gradient that it is computed from is one that a scan stacks.
+        is_unstored: Whether it comes from a gradient other than through a result of the step.
+    """
+
+    gradient: Var
+    is_stacked: bool
+    is_unstored: bool
+
+
 def with_updates_exposed(program: Program, stacks: Collection[Var]) -> Program:
     """Opens what lies between the gradients and the results. Scans compute those in `stacks`."""
     outputs = set(variables(program.outputs))
     sizes = {size(var) for var in stacks}
-    from_stacks = set(stacks)
-    unstored: set[Var] = set()  # These come from a gradient, and not only through the results.
-    sources: dict[Var, Var] = {}  # the first gradient that each array comes from
+    origins: dict[Var, _Origin] = {}
 
     def body_for(eqn: JaxprEqn) -> Program | None:
-        if is_backward(eqn):
-            unstored.update(var for var in eqn.outvars if size(var) > 1)
-            sources.update({var: var for var in eqn.outvars if size(var) > 1})
-        name = eqn.primitive.name
-        gradients = [var for var in variables(eqn.invars) if var in unstored]
-        behind = [sources[var] for var in variables(eqn.invars) if var in sources]
-        takes_stack = not from_stacks.isdisjoint(variables(eqn.invars))
-        is_on_path = takes_stack or any(size(var) in sizes for var in eqn.outvars)
-        body = None
-        if name in _compat.CALLS:
-            holds_branch = gradients and any(x.primitive.name == "cond" for x in within(eqn))
-            joins = len(set(behind)) > 1 and len(eqn.outvars) > 1
-            body = call_body(eqn) if is_on_path or holds_branch or joins else None
-        elif eqn.primitive in _OUR_PRIMITIVES and is_on_path:
-            body = traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
-        elif eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
-            body = traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
-        elif name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients):
-            body = selected_body(eqn) if may_run_untaken(eqn) else None
-        elif name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
-            body = unrolled_body(eqn)
-        elif name == "optimization_barrier" and takes_stack and len(eqn.invars) > 1:
-            body = traced_body(lambda *xs: [lax.optimization_barrier(x) for x in xs], eqn)
-        if body is None:
-            arrays = [var for var in eqn.outvars if size(var) > 1]
-            from_stacks.update(arrays if takes_stack else ())
-            unstored.update(var for var in arrays if gradients and var not in outputs)
-            sources.update({var: behind[0] for var in arrays if behind and var not in sources})
-        return body
+        taken = {var: origins[var] for var in variables(eqn.invars) if var in origins}
+        body = _body_on_path(eqn, taken, sizes)
+        if body is not None:
+            return body
+        is_stacked = any(origin.is_stacked for origin in taken.values())
+        is_unstored = any(origin.is_unstored for origin in taken.values())
+        for var in eqn.outvars:
+            if size(var) > 1 and is_backward(eqn):
+                origins[var] = _Origin(var, is_stacked or var in stacks, is_unstored=True)
+            elif size(var) > 1 and taken:
+                first = next(iter(taken.values())).gradient
+                origins[var] = _Origin(first, is_stacked, is_unstored and var not in outputs)
+        return None
 
     return program.opened(body_for).without_dead_code()
+
+
+def _body_on_path(eqn: JaxprEqn, taken: dict[Var, _Origin], sizes: set[int]) -> Program | None:
+    """Returns what to open an equation into, given its operands that come from gradients."""
+    name = eqn.primitive.name
+    gradients = [var for var, origin in taken.items() if origin.is_unstored]
+    takes_stack = any(origin.is_stacked for origin in taken.values())
+    is_on_path = takes_stack or any(size(var) in sizes for var in eqn.outvars)
+    if name in _compat.CALLS:
+        holds_branch = gradients and any(x.primitive.name == "cond" for x in within(eqn))
+        joins = len({origin.gradient for origin in taken.values()}) > 1 and len(eqn.outvars) > 1
+        return call_body(eqn) if is_on_path or holds_branch or joins else None
+    if eqn.primitive in _OUR_PRIMITIVES and is_on_path:
+        return traced_body(functools.partial(eqn.primitive.impl, **eqn.params), eqn)
+    if eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
+        return traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
+    if name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients):
+        return selected_body(eqn) if may_run_untaken(eqn) else None
+    if name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
+        return unrolled_body(eqn)
+    if name == "optimization_barrier" and takes_stack and len(eqn.invars) > 1:
+        return traced_body(lambda *xs: [lax.optimization_barrier(x) for x in xs], eqn)
+    return None
 
 
 def _holds_the_layers(eqn: JaxprEqn, flow: Flow, total: int) -> bool:

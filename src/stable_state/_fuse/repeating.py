@@ -14,13 +14,15 @@ Within a pass, XLA's scheduler often uses each gradient as it arrives, but not a
 barrier makes each layer wait for whatever is computed from the gradients before it.
 """
 
-import dataclasses
 from collections.abc import Collection
 
 from jax.extend.core import JaxprEqn, Var
 
 from .. import _compat
-from .._tracing.program import Atom, Program, renamed, size, traced_like, variables
+from .._compat import is_backward
+from .._pytrees.types import is_inexact
+from .._tracing.program import Program, Writer, in_stages, needed_for, size, variables
+from .finite import all_finite, as_finite_as_before
 from .gates import Gates
 from .gradients import Flow, products_in
 from .waiting import after
@@ -28,138 +30,144 @@ from .waiting import after
 
 def with_passes(flow: Flow, repeated: Collection[JaxprEqn], gates: Gates) -> Program:
     """Returns the program with these equations run once more after each set of gates."""
-    program = flow.program
-    writer = _Writer(flow, set(repeated), gates.most_kept)
+    passes = _Passes(flow, set(repeated), gates.most_kept)
     operands = dict.fromkeys(var for eqn in repeated for var in variables(eqn.invars))
-    cotangents = [var for var in operands if _is_cotangent(var, flow, writer.repeated)]
+    cotangents = [var for var in operands if _is_cotangent(var, flow, passes.repeated)]
     for waited_for in gates.by_pass:
         others = [var for var in cotangents if var not in waited_for]
-        writer.add_pass([*waited_for, *others], is_last=False)
-        writer.add_barrier(list(waited_for), others)
-        writer.forget_transients()
-    writer.add_pass(variables(program.outputs), is_last=True)
-    outputs = [writer.names.get(x, x) if isinstance(x, Var) else x for x in program.outputs]
-    return dataclasses.replace(program, eqns=writer.eqns, outputs=outputs)
+        flags = passes.add_pass([*waited_for, *others], is_last=False)
+        passes.add_barrier([*waited_for, *flags], others)
+        passes.forget_transients()
+    passes.add_pass(variables(flow.program.outputs), is_last=True)
+    return passes.writer.finished()
 
 
-@dataclasses.dataclass
-class _Writer:
-    """Copies equations into a new program, pass by pass.
+class _Passes:
+    """Writes a new program, pass by pass."""
 
-    Attributes:
-        names: The new variable for each old one that exists by now.
-        transients: The old variables that each pass computes for itself.
-        finished_effects: The equations whose side effects have happened.
-    """
+    def __init__(self, flow: Flow, repeated: set[JaxprEqn], most_kept: int) -> None:
+        self.flow = flow
+        self.repeated = repeated
+        self.most_kept = most_kept
+        self.writer = Writer(flow.program)
+        self._transients: set[Var] = set()  # Each pass computes these for itself.
+        self._finished_effects: set[JaxprEqn] = set()
+        self._was_finite: dict[Var, Var] = {}  # a flag for each gradient of an earlier pass
 
-    flow: Flow
-    repeated: set[JaxprEqn]
-    most_kept: int
-    eqns: list[JaxprEqn] = dataclasses.field(default_factory=list)
-    names: dict[Var, Atom] = dataclasses.field(default_factory=dict)
-    transients: set[Var] = dataclasses.field(default_factory=set)
-    finished_effects: set[JaxprEqn] = dataclasses.field(default_factory=set)
+    def add_pass(self, targets: list[Var], is_last: bool) -> list[Var]:
+        """Adds the equations that the targets need, and returns the flags of the last stage."""
+        eqns = needed_for(
+            targets,
+            self.flow.program.eqns,
+            known=self.writer.names,
+            finished=self._finished_effects,
+            all_effects=is_last,
+        )
+        stages = sorted(in_stages(eqns, self._stages_of_repeated(eqns)).items())
+        last_use = {}
+        for number, stage in stages:
+            last_use.update((var, number) for eqn in stage for var in variables(eqn.invars))
 
-    def add_pass(self, targets: list[Var], is_last: bool) -> None:
-        stages = self._in_stages(self._needed_for(targets, is_last))
-        last_use = {
-            x: n for n, eqns in enumerate(stages) for e in eqns for x in variables(e.invars)
-        }
         wanted = set(targets)
         results: list[Var] = []
-        for number, stage in enumerate(stages):
+        flags: list[Var] = []
+        for number, stage in stages:
             if results:
-                self.add_barrier(results, [max(self._cotangents_of(stage[0]), key=size)])
+                self.add_barrier(results + flags, [max(self._cotangents_of(stage[0]), key=size)])
+                flags = []
+            results = []
             for eqn in stage:
                 self._add(eqn)
-            results = [
-                var
-                for eqn in stage
-                if eqn not in self.flow.backward and self._takes_transients(eqn)
-                for var in eqn.outvars
-                if var in wanted or (size(var) <= self.most_kept and last_use.get(var, 0) > number)
-            ]
+                flags += self._guard_gradients(eqn, is_last)
+                if eqn in self.flow.backward or not self._takes_transients(eqn):
+                    continue
+                for var in eqn.outvars:
+                    is_read_later = size(var) <= self.most_kept and last_use.get(var, 0) > number
+                    if var in wanted or is_read_later:
+                        results.append(var)
+        return flags
 
     def add_barrier(self, first: list[Var], then: list[Var]) -> None:
-        tied = [*first, *then]
-        barrier = traced_like(lambda *xs: after(xs[: len(first)], xs[len(first) :]), tied)
-        inside = dict(zip(barrier.inputs, [self.names.get(x, x) for x in tied], strict=True))
-        self.eqns.extend(renamed(eqn, inside) for eqn in barrier.eqns)
-        self.names.update(zip(tied, [inside[var] for var in barrier.outputs], strict=True))
+        self.writer.replace(lambda *xs: after(xs[: len(first)], xs[len(first) :]), first + then)
 
     def forget_transients(self) -> None:
-        """Small values and those with side effects stay, unless the backward pass uses them."""
-        for var in self.transients:
+        """Makes the next pass compute its large values, and those of the backward pass, again."""
+        for var in self._transients:
             eqn = self.flow.producers[var]
             is_internal = eqn in self.repeated and var not in self.flow.gradients
-            if (size(var) > self.most_kept or is_internal) and eqn not in self.finished_effects:
-                del self.names[var]
-        self.transients.clear()
+            if (size(var) > self.most_kept or is_internal) and eqn not in self._finished_effects:
+                del self.writer.names[var]
+        self._transients.clear()
 
     def _add(self, eqn: JaxprEqn) -> None:
-        for var in eqn.outvars:  # It may run again for only some of its results.
-            self.names.pop(var, None)
-        self.eqns.append(renamed(eqn, self.names))
+        # An equation may run again for only some of its results. The small gradients among the
+        # others keep the values that the gates were computed from.
+        names = self.writer.names
+        kept = {var: names[var] for var in eqn.outvars if var in names}
+        self.writer.copy(eqn)
+        names.update(kept)
         if eqn in self.repeated or self._takes_transients(eqn):
-            self.transients.update(eqn.outvars)
+            self._transients.update(eqn.outvars)
         if _compat.has_side_effects(eqn):
-            self.finished_effects.add(eqn)
+            self._finished_effects.add(eqn)
+
+    def _guard_gradients(self, eqn: JaxprEqn, is_last: bool) -> list[Var]:
+        """Records whether each new gradient is finite, or keeps a repeated one as finite as it was.
+
+        Returns the new flags.
+        """
+        flags = []
+        for var in eqn.outvars if eqn in self.repeated else ():
+            if var in self._was_finite:
+                operands = var, self._was_finite[var]
+                results = self.writer.call(lambda *xs: [as_finite_as_before(*xs)], operands)
+                self.writer.names[var] = results[0]
+            elif not is_last and self._is_large_gradient(var):
+                flags += self.writer.call(lambda x: [all_finite(x)], [var])
+                self._was_finite[var] = flags[-1]
+        return flags
+
+    def _is_large_gradient(self, var: Var) -> bool:
+        return var in self.flow.gradients and size(var) > self.most_kept and is_inexact(var)
 
     def _takes_transients(self, eqn: JaxprEqn) -> bool:
-        """The result of a scan over layers is never one, as `loops` decides when to repeat it."""
+        """Whether each pass has to run this again. `loops` decides that for a scan over layers."""
         is_kept = eqn in self.flow.backward and eqn not in self.repeated
-        return not is_kept and not self.transients.isdisjoint(variables(eqn.invars))
+        return not is_kept and not self._transients.isdisjoint(variables(eqn.invars))
 
-    def _needed_for(self, targets: list[Var], is_last: bool) -> list[JaxprEqn]:
-        needed = set(targets)
-        eqns = []
-        effect_follows = is_last  # Side effects keep their order.
-        for eqn in reversed(self.flow.program.eqns):
-            has_effect = _compat.has_side_effects(eqn) and eqn not in self.finished_effects
-            is_missing = any(var in needed and var not in self.names for var in eqn.outvars)
-            if is_missing or (has_effect and effect_follows):
-                eqns.append(eqn)
-                needed.update(variables(eqn.invars))
-                effect_follows = effect_follows or has_effect
-        return eqns[::-1]
+    def _stages_of_repeated(self, eqns: list[JaxprEqn]) -> dict[Var | JaxprEqn, int]:
+        """Starts a stage with the first product of a new cotangent after a gradient.
 
-    def _in_stages(self, eqns: list[JaxprEqn]) -> list[list[JaxprEqn]]:
-        """A stage starts with the first product of a new cotangent after a gradient.
-
-        Until then the old weight is still read. All other equations run as soon as they can.
+        Until then the old weight is still read.
         """
-        stages: list[list[JaxprEqn]] = [[]]
-        stage_of: dict[Var, int] = {}
+        stage_of = {}
+        number = 0
         multiplied: set[Var] = set()
         has_gradient = False
-        last_effect = 0
         for eqn in eqns:
-            number = max((stage_of.get(var, 0) for var in variables(eqn.invars)), default=0)
-            if eqn in self.repeated:
-                cotangents = self._cotangents_of(eqn) if products_in(eqn) else []
-                if has_gradient and cotangents and multiplied.isdisjoint(cotangents):
-                    stages.append([])
-                    has_gradient = False
-                    multiplied.clear()
-                multiplied.update(cotangents)
-                number = len(stages) - 1
-                gradients = (var for var in eqn.outvars if var in self.flow.gradients)
-                has_gradient |= any(size(var) > self.most_kept for var in gradients)
-            elif _compat.has_side_effects(eqn):
-                number = last_effect = max(number, last_effect)
-            stages[number].append(eqn)
-            stage_of.update(dict.fromkeys(eqn.outvars, number))
-        return stages
+            if eqn not in self.repeated:
+                continue
+            cotangents = self._cotangents_of(eqn) if products_in(eqn) else []
+            if has_gradient and cotangents and multiplied.isdisjoint(cotangents):
+                number += 1
+                has_gradient = False
+                multiplied.clear()
+            multiplied.update(cotangents)
+            stage_of[eqn] = number
+            has_gradient |= any(self._is_large_gradient(var) for var in eqn.outvars)
+        return stage_of
 
     def _cotangents_of(self, eqn: JaxprEqn) -> list[Var]:
-        return [
-            x for x in variables(eqn.invars) if self.flow.producers.get(x) in self.flow.backward
-        ]
+        producers = self.flow.producers
+        return [x for x in variables(eqn.invars) if x in producers and is_backward(producers[x])]
 
 
 def _is_cotangent(var: Var, flow: Flow, repeated: set[JaxprEqn]) -> bool:
-    """Saved activations are left out. Behind a barrier, XLA could no longer fuse them away."""
+    """Whether this is a cotangent from which the repeated pass starts.
+
+    A saved activation is not. Behind a barrier, XLA could no longer fuse it away.
+    """
     eqn = flow.producers.get(var)
-    if eqn is None or eqn not in flow.backward or eqn in repeated:
+    if eqn is None or not is_backward(eqn) or eqn in repeated:
         return False
     return var not in flow.stacked_gradients and (size(var) == 1 or bool(variables(eqn.invars)))

@@ -1,21 +1,22 @@
 """The warning about gradients that `fuse_backward` has to hold whole."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from .._compat import has_side_effects
+from .._compat import has_side_effects, is_backward
 from .._messages.errors import warn
 from .._messages.formatting import MOST_LISTED, join_truncated, site_lines
 from .._messages.sites import site_of
 from .._tracing.program import nbytes, size, variables, within
 from .analysis import Analysis
-from .cut import equations_to_repeat
-from .gates import Gates
-from .gradients import Flow, is_backward, stacks_of
+from .cut import best_cut
+from .gates import Gates, gates_of
+from .gradients import Flow, stacks_of
 
 _ADVICE_ON_OPERATIONS = (
     "To save the memory, treat each layer by itself there, with elementwise operations, "
@@ -26,6 +27,10 @@ _ADVICE_ON_JOINS = (
     "decomposition out of a branch that updates the weights."
 )
 _ADVICE_ON_EFFECTS = "To save the memory, move that side effect out of the backward pass."
+_ADVICE_ON_PASSES = (
+    "If each backward pass has its own update, as in a GAN, put each with its update in a function "
+    "of its own, and apply fuse_backward to both functions."
+)
 _ADVICE_ON_ENCLOSED_PASSES = (
     "A backward pass can be fused only with an update in the same loop body, branch or shard_map, "
     "so apply fuse_backward to a function there that does both. To accumulate over microbatches, "
@@ -59,9 +64,23 @@ def obstacles_outside_scans(flow: Flow, gates: Gates, is_repeated: bool) -> list
         for eqn, gradients in list(gates.joins.items())[:1]:
             cause = f"`{eqn.primitive.name}` takes them all at once"
             found.append(Obstacle(eqn, cause, _ADVICE_ON_JOINS, _like(flow, gradients)))
-    elif gates.by_pass and equations_to_repeat(flow, after_effects=False):
+    elif gates.by_pass and best_cut(flow, after_effects=False).saves_memory:
         eqn = [x for x in flow.program.eqns if x in flow.backward and has_side_effects(x)][-1]
         found.append(Obstacle(eqn, _effect(eqn), _ADVICE_ON_EFFECTS, _like(flow, flow.gradients)))
+    return found
+
+
+def obstacles_in_other_passes(flow: Flow, largest: list[JaxprEqn]) -> list[Obstacle]:
+    """Finds the other large backward passes whose gradients wait for each other."""
+    found = []
+    for eqns in flow.passes:
+        if eqns is largest or 4 * flow.gradient_bytes(eqns) < flow.gradient_bytes(largest):
+            continue
+        alone = dataclasses.replace(flow, backward=set(eqns))
+        gates = gates_of(alone)
+        if (gates.by_pass or gates.joins) and best_cut(alone).saves_memory:
+            cause = "the step has two large backward passes, and only one of them can be fused"
+            found.append(Obstacle(eqns[-1], cause, _ADVICE_ON_PASSES, _like(flow, alone.gradients)))
     return found
 
 

@@ -23,20 +23,22 @@ from jaxtyping import Array, PyTree
 
 from .. import _compat
 from .._arguments import check_callable
-from .._pytrees.types import aval_of
+from .._compat import is_backward
 from .._steps.calling import positional_names
-from .._tracing.derivatives import refusing_derivatives
-from .._tracing.program import Program, variables, within
+from .._tracing.derivatives import differentiated_as, refusing_derivatives
+from .._tracing.program import Program, all_equations, nbytes, variables, within
 from .analysis import Analysis, analyse
 from .arguments import call_on_arrays
-from .cut import equations_to_repeat
+from .cut import best_cut
+from .decision import Decision
 from .gates import Gates, gates_of
-from .gradients import Flow, is_backward
+from .gradients import Flow
 from .interpreter import run_fused
 from .opening import with_passes_exposed, with_updates_exposed
 from .repeating import with_passes
 from .reporting import (
     Obstacle,
+    obstacles_in_other_passes,
     obstacles_in_scans,
     obstacles_outside_scans,
     warn_of_whole_gradients,
@@ -57,7 +59,10 @@ def fuse_backward(step: Step) -> Step:
     The gradients of all layers then never exist together. The results are those of `step`, up to
     the order of sums, and each side effect happens once. If the update needs a value from all
     layers, as clipping by the global norm does, the backward pass runs twice. Where that would not
-    save memory, the step is left as it is.
+    save memory, the step is left as it is. `memory` reports which it was, and why.
+
+    Two backward passes can differ in a last bit on a GPU. If a gradient was finite in the first,
+    any element of it that overflows in the second is taken as zero.
 
     Put it inside `jit`, and donate the weights and the optimizer's state. Flax NNX objects, dicts
     and lists that the step changes are updated in place.
@@ -67,6 +72,7 @@ def fuse_backward(step: Step) -> Step:
     - An operation mixes the layers of a stack, as a sort does, or joins all gradients, as
       `optax.flatten` does.
     - The step scans over only a part of a stack, scans it twice, or stacks the layers itself.
+    - The step has two large backward passes in Python loops, as in a GAN or SAM.
     - The backward pass has a side effect, or the update is in a `cond` that has one.
     - The backward pass is inside another loop, a `cond` or `shard_map`. There, fuse the function
       that the loop or `shard_map` calls, and accumulate over microbatches with `optax.MultiSteps`.
@@ -109,53 +115,63 @@ def fuse_backward(step: Step) -> Step:
 
 def _run(closed: ClosedJaxpr, arrays: list[Array], names: Sequence[str]) -> list[Array]:
     jaxpr = closed.jaxpr
-    if not any(is_backward(x) for eqn in jaxpr.eqns for x in (eqn, *within(eqn))):
+    if not any(is_backward(eqn) for eqn in all_equations(jaxpr.eqns)):
         raise ValueError(
             "fuse_backward found no gradient in this step. Give it the whole step, from the call "
             "of jax.grad to the new weights."
         )
     jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    whole = Program.of(jaxpr, closed.consts)
-    # A constant may be a tracer, which has to be differentiated. A Ref cannot be an argument.
-    constants = {var: x for var, x in whole.constants.items() if aval_of(x) is not None}
-    program = Program([*constants, *whole.inputs], whole.constants, whole.eqns, whole.outputs)
+    program, constants = Program.of(jaxpr, closed.consts).with_constants_as_inputs()
     labels = ["a value that the step closes over"] * len(constants) + list(names)
-    inputs = [*constants.values(), *arrays]
+    inputs = [*constants, *arrays]
 
     # The step may have entered 64-bit mode for some of its equations, and left it again.
     with _compat.enable_x64(True) if _has_64_bits(program) else contextlib.nullcontext():
-        analysis, obstacles = _rewritten(program)
+        analysis, decision, obstacles = _rewritten(program)
         warn_of_whole_gradients(obstacles, dict(zip(program.inputs, labels, strict=True)))
-        if analysis is None:
-            return program(*inputs)
-        if _has_refs(analysis.flow.program):  # JAX allows none under a custom derivative.
-            guarded = [refusing_derivatives(x, TypeError, _NO_DERIVATIVE) for x in inputs]
-            return run_fused(analysis, guarded)
-        fused = jax.custom_jvp(lambda *inputs: run_fused(analysis, inputs))
-        # Opening a call loses its custom derivative, so the original is differentiated.
-        fused.defjvp(lambda primals, tangents: jax.jvp(program, primals, tangents))
-        return fused(*inputs)
+        with jax.named_scope(decision.scope):
+            if decision.outcome != "fused":
+                return program(*inputs)
+            if _has_refs(analysis.flow.program):  # JAX allows none under a custom derivative.
+                guarded = [refusing_derivatives(x, TypeError, _NO_DERIVATIVE) for x in inputs]
+                return run_fused(analysis, guarded)
+            return differentiated_as(program, lambda *xs: run_fused(analysis, xs))(*inputs)
 
 
-def _rewritten(program: Program) -> tuple[Analysis | None, list[Obstacle]]:
-    """Returns the program to run, or `None` if rewriting it would save nothing."""
+def _rewritten(program: Program) -> tuple[Analysis, Decision, list[Obstacle]]:
+    """Returns the rewritten program, whether to run it, and what keeps gradients whole."""
     exposed = Flow.of(with_passes_exposed(program))
-    flow = Flow.of(with_updates_exposed(exposed.program, exposed.stacked_gradients))
+    whole = Flow.of(with_updates_exposed(exposed.program, exposed.stacked_gradients))
+    flow = whole
+    obstacles = []
+    if len(whole.passes) > 1:
+        largest = max(reversed(whole.passes), key=whole.gradient_bytes)
+        flow = whole.ending_with(largest)
+        obstacles += obstacles_in_other_passes(whole, largest)
     gates = gates_of(flow)
-    repeated = equations_to_repeat(flow)
-    obstacles = obstacles_outside_scans(flow, gates, is_repeated=bool(repeated))
-    is_worthwhile = bool(repeated) and not gates.joins and _updates_wait(gates, exposed)
-    if is_worthwhile:
-        flow = Flow.of(with_passes(flow, repeated, gates))
-    analysis = analyse(flow)
+    cut = best_cut(flow)
+    obstacles += obstacles_outside_scans(flow, gates, is_repeated=cut.saves_memory)
+    repeats = cut.saves_memory and not gates.joins and _updates_wait(gates, exposed)
+    analysis = analyse(Flow.of(with_passes(flow, cut.repeated, gates)) if repeats else whole)
     obstacles += obstacles_in_scans(analysis)
-    if is_worthwhile or (analysis.layered and analysis.saves_memory):
-        return analysis, obstacles
-    return None, obstacles
+
+    stacked = sum(nbytes(var) for var in analysis.flow.stacked_gradients)
+    if repeats or (analysis.layered and analysis.bytes_of_one_layer <= stacked):
+        decision = Decision("fused", cut.gradients)
+    elif analysis.layered:
+        decision = Decision("short_stack", stacked, analysis.bytes_of_one_layer)
+    elif obstacles:
+        weights = {var for obstacle in obstacles for var in obstacle.weights}
+        decision = Decision("held", cut.gradients or sum(nbytes(var) for var in weights))
+    elif cut.saves_memory:
+        decision = Decision("no_wait", cut.gradients)
+    else:
+        decision = Decision("small_saving", cut.gradients, cut.saving * cut.frees_most)
+    return analysis, decision, obstacles
 
 
 def _updates_wait(gates: Gates, unopened: Flow) -> bool:
-    """If no update waits for the others, XLA frees each gradient early by itself."""
+    """Whether an update needs other gradients than its own. If not, XLA frees each one early."""
     return bool(gates.by_pass) or not all(map(_is_inlined, gates_of(unopened).joins))
 
 
@@ -171,6 +187,6 @@ def _has_refs(program: Program) -> bool:
 
 
 def _has_64_bits(program: Program) -> bool:
-    eqns = (x for eqn in program.eqns for x in (eqn, *within(eqn)))
+    eqns = all_equations(program.eqns)
     dtypes = {getattr(var.aval, "dtype", None) for eqn in eqns for var in eqn.outvars}
     return any(isinstance(dtype, np.dtype) and dtype.name in _WIDE for dtype in dtypes)

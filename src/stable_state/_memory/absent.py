@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -67,8 +66,11 @@ def load_plugin() -> None:
                 'GPU. In your clone of stable_state, install it with: pip install ".[h100]"'
             ) from None
         # The plugin declined to load, as it found no CUDA runtime. The compiler needs none.
-        with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+        os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+        try:
             cuda[0].load().initialize()
+        finally:  # Had the user set it, the plugin would have loaded.
+            del os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"]
 
 
 def _on_described_devices(card: Card, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -1,11 +1,15 @@
 """The GPUs that `memory` can plan for, and how much of a GPU's memory JAX may allocate.
 
-The figures are those of XLA's own descriptions, in `xla/backends/gpu/target_config/specs/`.
+The figures are those of XLA's own descriptions, in `xla/backends/gpu/target_config/specs/`. The
+H200's memory is the 139.8 GiB that real cards report.
 """
 
+import math
 import os
 from typing import NamedTuple
 
+HOST_LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_DEFAULT_HOST_LIMIT = 64  # in GiB, whatever the variable's name says
 _DEFAULT_FRACTION = 0.75
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -62,7 +66,7 @@ CARDS = {
     "H200": Card(
         "NVIDIA H200 141GB HBM3e",
         9,
-        151_397_597_184,
+        150_109_880_320,
         4_800_000_000_000,
         50 << 20,
         132,
@@ -85,17 +89,25 @@ _COMMON = {
 
 
 def fraction_variable() -> str:
-    """JAX reads either of two variables, and refuses to have both set."""
+    """Returns the name of the variable to set. JAX reads either of two, and refuses both."""
     return next((name for name in _FRACTION_VARIABLES if os.getenv(name)), _FRACTION_VARIABLES[1])
 
 
 def memory_fraction() -> float:
-    name = fraction_variable()
-    text = os.getenv(name)
+    return min(_positive_number(fraction_variable(), _DEFAULT_FRACTION), 1)
+
+
+def host_limit() -> int:
+    """Returns the bytes of pinned host memory that XLA's GPU client may allocate."""
+    return int(_positive_number(HOST_LIMIT_VARIABLE, _DEFAULT_HOST_LIMIT) * 2**30)
+
+
+def _positive_number(variable: str, default: float) -> float:
+    text = os.getenv(variable)
     try:
-        fraction = float(text or _DEFAULT_FRACTION)
+        number = float(text or default)
     except ValueError:
-        fraction = 0
-    if not fraction > 0:
-        raise ValueError(f"{name} must be a positive number, such as 0.9, not {text!r}")
-    return min(fraction, 1)
+        number = 0
+    if not 0 < number < math.inf:
+        raise ValueError(f"{variable} must be a positive number, such as {default}, not {text!r}")
+    return number

@@ -10,10 +10,11 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jaxtyping import Array, PyTree
 
 from .._formats.fields import Place, with_places
+from .._fuse.decision import Decision, decisions_in
 from .._pytrees.partition import partition
 from .._pytrees.types import Leaf, is_ref
 from .._steps.calling import positional_names
-from .._tracing.program import bodies_of, within
+from .._tracing.program import all_equations, bodies_of
 from .jit_options import JitOptions, options_of_jits, without_compiler_options
 from .stand_ins import UNEXPORTABLE
 
@@ -26,6 +27,7 @@ class FlatStep:
         arrays: The types of its inputs.
         places: For each input, the name of its argument and its place there.
         constants: The bytes of the arrays that it closes over.
+        decisions: What each `fuse_backward` in it decided.
         unexportable: The primitives in it that call Python, or cannot be compiled without a GPU.
     """
 
@@ -35,6 +37,7 @@ class FlatStep:
     places: list[tuple[str, Place]]
     outputs: list[jax.ShapeDtypeStruct]
     constants: int
+    decisions: list[Decision]
     unexportable: set[Primitive]
 
     @classmethod
@@ -73,7 +76,7 @@ class FlatStep:
             out_shardings=options.out_shardings,
             keep_unused=options.keep_unused,
         )
-        primitives = {x.primitive for eqn in closed.eqns for x in (eqn, *within(eqn))}
+        eqns = list(all_equations(closed.eqns))
         return cls(
             jitted,
             options,
@@ -81,7 +84,8 @@ class FlatStep:
             [(names[place.keys[0].idx], place) for place in places],
             list(traced.out_info),
             _bytes_closed_over(closed),
-            {primitive for primitive in primitives if primitive.name in UNEXPORTABLE},
+            decisions_in(eqns),
+            {eqn.primitive for eqn in eqns if eqn.primitive.name in UNEXPORTABLE},
         )
 
 

@@ -19,8 +19,9 @@ from .._formats.states import Wrapper
 from .._pytrees.paths import name_of
 from .._pytrees.types import type_of
 from .absent import QUICKLY, load_plugin, lowered_for
+from .bound import leaving_objects_unharmed, with_bound_arguments
 from .buffers import live_at_peak
-from .cards import CARDS, memory_fraction
+from .cards import CARDS, host_limit, memory_fraction
 from .flat_step import FlatStep
 from .report import Memory, worth_listing
 
@@ -37,14 +38,14 @@ def memory(
 ) -> Memory:
     """Compiles a step, and reports the memory that it will take on one device. Nothing is run.
 
-    The plan leaves out whatever else the program keeps on the device, and fragmentation. As in
+    The plan leaves out whatever else the program keeps on the device. As in
     `jit`, an argument that the step does not use counts only with `keep_unused=True`. A CPU's plan
     says little about a GPU's. With `on`, a Python callback or cuDNN's attention counts as its
     operands and its results, without any workspace of its own.
 
     Args:
         step: Any function. If it is jitted, by JAX, Equinox or Flax, it keeps its donation, its
-            shardings and its other options.
+            shardings and its other options. What a `functools.partial` binds counts as arguments.
         *args: Its arguments. They may be `ShapeDtypeStruct`s, with shardings.
         on: `"A100"` (80 GB), `"H100"` or `"H200"` compiles for those GPUs, on a mesh of the same
             shape as the arguments', which may be an `AbstractMesh`. It needs the `h100` extra, and
@@ -57,8 +58,8 @@ def memory(
     Raises:
         ImportError: If `on` is given, and JAX's CUDA plugin, or cuDNN for a step that uses it, is
             not installed.
-        ValueError: If `on` is anything else, if the step closes over a Ref, or if it has an
-            operation that cannot be compiled without the GPU.
+        ValueError: If `on` is anything else, if the step closes over a Ref or over a Flax NNX
+            object that it changes, or if it has an operation that needs the real GPU.
 
     Examples:
         >>> import jax
@@ -70,8 +71,8 @@ def memory(
     check_choice("on", on, *CARDS, None)
     if on is not None:
         load_plugin()
-    with _explaining_failed_traces():
-        flat = FlatStep.of(step, args, kwargs)
+    with _explaining_failed_traces(), leaving_objects_unharmed():
+        flat = FlatStep.of(*with_bound_arguments(step, args, kwargs))
     with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         options = flat.options.compiler_options | {
             "xla_dump_to": folder,
@@ -110,6 +111,8 @@ def memory(
         not_donated=tuple(name for name, size in wasted.items() if size > _LARGE_SHARE * peak),
         capacity=capacity,
         card=card,
+        host_capacity=None if card is None else host_limit(),
+        fusing=tuple(str(decision) for decision in flat.decisions),
         compiled=compiled,
     )
 

@@ -6,13 +6,15 @@ from pathlib import PurePath
 
 import jax
 
-from .._messages.formatting import html_table, shorten
+from .._messages.formatting import html_table, shorten, spell_bytes
 from .._messages.sites import Line
 from .buffers import Buffers
-from .cards import fraction_variable
+from .cards import HOST_LIMIT_VARIABLE, fraction_variable
 
 _LEAST_SHARE = 0.01  # of the peak. Smaller rows are folded into one.
 _MOST_BUFFER_ROWS = 8
+# A real GPU may choose cuBLAS kernels, which need a workspace, and its free memory is fragmented.
+_MARGIN = 0.02  # of the card
 _HIGHEST_FRACTION = 0.98  # The CUDA context and the kernels need the rest.
 
 
@@ -35,6 +37,10 @@ class Memory:
         capacity: What JAX may allocate on the device, if that is known. On a GPU it is 75% of the
             card, or what `XLA_PYTHON_CLIENT_MEM_FRACTION` says.
         card: The whole memory of the GPU, if the device is one.
+        host_capacity: The pinned host memory that XLA may allocate beside a GPU. It is 64 GiB, or
+            what `XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB` says.
+        fusing: A sentence for each `fuse_backward` in the step, which says whether it rewrote
+            anything, and if not, why.
         compiled: The compiled step, for a closer look. One for absent GPUs cannot be run.
     """
 
@@ -48,12 +54,28 @@ class Memory:
     not_donated: tuple[str, ...]
     capacity: int | None
     card: int | None
+    host_capacity: int | None
+    fusing: tuple[str, ...]
     compiled: jax.stages.Compiled = dataclasses.field(compare=False)
 
     @property
+    def margin(self) -> int:
+        """The room that a step needs beyond its peak on a GPU, which is 2% of the card."""
+        return int(_MARGIN * (self.card or 0))
+
+    @property
     def fits(self) -> bool | None:
-        """Whether the peak is within `capacity`, or `None` if that is not known."""
-        return None if self.capacity is None else self.peak <= self.capacity
+        """Whether the peak and the margin are within `capacity`, and `host` within its limit.
+
+        It is `None` if the capacity is not known.
+        """
+        if self.capacity is None:
+            return None
+        return self.peak + self.margin <= self.capacity and not self._exceeds_host
+
+    @property
+    def _exceeds_host(self) -> bool:
+        return self.host_capacity is not None and self.host > self.host_capacity
 
     def __repr__(self) -> str:
         rows = [row[:4] for row in self._rows()]
@@ -74,7 +96,7 @@ class Memory:
         def row(
             name: str, size: int, place: str = "", source: str = ""
         ) -> tuple[str, str, str, str, str]:
-            return name, place, _spell(size), f"{size / (self.peak or 1):.0%}", source
+            return name, place, spell_bytes(size), f"{size / (self.peak or 1):.0%}", source
 
         outputs = self.peak - self.arguments - self.constants - self.temporary
         parts = self.parts | {"arrays closed over": self.constants, "new outputs": outputs}
@@ -90,7 +112,7 @@ class Memory:
         if self.largest and (others := self.temporary - sum(each.size for each in self.largest)):
             rows.append(row("  others", others))
         rows.append(row("peak", self.peak))
-        return [*rows, ("host memory", "", _spell(self.host), "", "")] if self.host else rows
+        return [*rows, ("host memory", "", spell_bytes(self.host), "", "")] if self.host else rows
 
     def _notes(self) -> list[str]:
         donations = [
@@ -98,19 +120,34 @@ class Memory:
             "Name it in jit's donate_argnums."
             for name in self.not_donated
         ]
-        return donations if self.capacity is None else [self._verdict(self.capacity), *donations]
+        return [*self._verdict(), *self._verdict_on_host(), *donations, *self.fusing]
 
-    def _verdict(self, capacity: int) -> str:
-        verdict = f"It {'fits' if self.fits else 'does not fit'} in {_spell(capacity)}"
+    def _verdict(self) -> list[str]:
+        if self.capacity is None:
+            return []
+        needed = self.peak + self.margin
+        outcome = "fits" if needed <= self.capacity else "does not fit"
+        verdict = f"{'The peak' if self._exceeds_host else 'It'} {outcome} in "
+        verdict += spell_bytes(self.capacity)
         if self.card is None:
-            return f"{verdict}."
-        verdict += f", the {capacity / self.card:.0%} of this GPU that JAX may allocate."
-        if self.fits:
-            return verdict
-        fraction = math.ceil(100 * self.peak / self.card) / 100
-        if fraction > _HIGHEST_FRACTION:
-            return f"{verdict} No higher fraction would do."
-        return f"{verdict} It fits with {fraction_variable()}={fraction:.2f}."
+            return [f"{verdict}."]
+        verdict += f", the {self.capacity / self.card:.0%} of this GPU that JAX may allocate."
+        fraction = math.ceil(100 * needed / self.card) / 100
+        if needed > self.capacity and fraction > _HIGHEST_FRACTION:
+            verdict += " No higher fraction would do."
+        elif needed > self.capacity:
+            verdict += f" It fits with {fraction_variable()}={fraction:.2f}."
+        margin = spell_bytes(self.margin)
+        return [verdict, f"That counts a margin of {margin} for workspaces and fragmentation."]
+
+    def _verdict_on_host(self) -> list[str]:
+        if self.host_capacity is None or not self._exceeds_host:
+            return []
+        return [
+            f"It does not fit in the {spell_bytes(self.host_capacity)} of host memory that XLA may "
+            f"pin. If the machine has more, set {HOST_LIMIT_VARIABLE}="
+            f"{math.ceil((1 + _MARGIN) * self.host / 2**30)}."
+        ]
 
 
 def worth_listing(buffers: tuple[Buffers, ...], peak: int) -> tuple[Buffers, ...]:
@@ -121,10 +158,3 @@ def worth_listing(buffers: tuple[Buffers, ...], peak: int) -> tuple[Buffers, ...
 
 def _place(line: Line) -> str:
     return f"{PurePath(line.file).name}:{line.number}"
-
-
-def _spell(size: int) -> str:
-    for unit, factor in ("GB", 10**9), ("MB", 10**6), ("kB", 10**3):
-        if size >= factor:
-            return f"{size / factor:,.2f} {unit}"
-    return f"{size} B"

@@ -183,7 +183,7 @@ class _Search:
         """Finds where these values got their type, preferring a gradient or a named argument."""
         fallback = Operand("constant", _type(values[0]))
         for node, _ in _walk_back(Node(values[0].aval, values), is_wrong):
-            if any(_compat.is_backward_pass(eqn) for eqn in node.equations):
+            if any(_compat.is_under_transpose(eqn) for eqn in node.equations):
                 return Operand("gradient", _type(node))
             if node in self._named:
                 if not _type(node).weak_type:

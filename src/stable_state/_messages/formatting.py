@@ -278,3 +278,10 @@ def _repair(drift: Drift) -> str:
             "for optimizer state, use stable_state.stabilize(tx)"
         )
     return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"
+
+
+def spell_bytes(size: int) -> str:
+    for unit, factor in ("GB", 10**9), ("MB", 10**6), ("kB", 10**3):
+        if size >= factor:
+            return f"{size / factor:,.2f} {unit}"
+    return f"{size} B"

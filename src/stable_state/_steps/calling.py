@@ -151,10 +151,14 @@ def with_references_of(tree: PyTree, repaired: PyTree) -> PyTree:
     return jax.tree.map(keep, tree, repaired, is_leaf=is_nnx_object)
 
 
-def is_nnx_object(node: object) -> bool:
+def nnx_classes() -> tuple[type, ...]:
     nnx = flax_nnx()
     # In newer Flax, modules derive from `Pytree` and not from `Object`.
-    return nnx is not None and isinstance(node, getattr(nnx, "Pytree", nnx.Object) | nnx.Variable)
+    return () if nnx is None else (getattr(nnx, "Pytree", nnx.Object), nnx.Variable)
+
+
+def is_nnx_object(node: object) -> bool:
+    return isinstance(node, nnx_classes())
 
 
 Function = Callable[..., Any]

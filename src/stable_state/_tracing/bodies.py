@@ -64,7 +64,7 @@ def may_run_untaken(eqn: JaxprEqn) -> bool:
         return False
     return not any(
         inner.primitive.name in _NEVER_SPECULATED
-        or _compat.is_transposed(inner.source_info.name_stack)
+        or _compat.is_backward(inner)
         or (inner.primitive.name == "scan" and not is_short_loop(inner))
         for inner in within(eqn)
     )
