@@ -6,6 +6,10 @@ import jax
 import pytest
 from support import i32
 
+import stable_state as ss
+
+OURS = {name: getattr(ss, name) for name in ("scan", "while_loop", "fori_loop", "cond", "switch")}
+
 
 def as_scan(module, step, **options):
     body = lambda carry, _: (step(carry), None)

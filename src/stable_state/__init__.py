@@ -6,6 +6,7 @@ from ._cast_like import cast_like
 from ._checkpoints.convert import convert_state
 from ._checkpoints.reading import master_weights, plain_state
 from ._control_flow.branches import cond, switch
+from ._control_flow.library_loops import stabilize_loops
 from ._control_flow.loops import fori_loop, scan, while_loop
 from ._control_flow.settle import settle
 from ._control_flow.step import stabilize_step
@@ -24,7 +25,7 @@ from ._pytrees.diff import Drift, diff
 from ._pytrees.types import LeafType
 from ._stabilize import stabilize
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Audit",
@@ -54,6 +55,7 @@ __all__ = [
     "scan",
     "settle",
     "stabilize",
+    "stabilize_loops",
     "stabilize_step",
     "switch",
     "testing",

@@ -6,9 +6,11 @@ gathered here so that a new release of JAX can be checked against one file.
 
 import contextlib
 import importlib
+import inspect
 import itertools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -52,6 +54,13 @@ _Space: Any = getattr(getattr(jax, "memory", None), "Space", None)
 current_trace = _newest("jax.extend.core.get_opaque_trace_state", "jax.core.get_opaque_trace_state")
 jit_p = _newest("jax.extend.core.primitives.jit_p", "jax.extend.core.primitives.pjit_p")
 _make_user_context = _newest("jax.make_user_context")
+
+# A program may put our functions in the place of these, so we keep `lax`'s own.
+lax_scan = jax.lax.scan
+lax_while_loop = jax.lax.while_loop
+lax_fori_loop = jax.lax.fori_loop
+lax_cond = jax.lax.cond
+lax_switch = jax.lax.switch
 
 # Types
 
@@ -160,12 +169,12 @@ def inlined_jit(function: Callable[..., object]) -> jax.stages.Wrapped:
     return jax.jit(function, inline=_Inline.JAX_EARLY if _Inline else True)
 
 
-def cache_key_setting() -> Callable[[str], contextlib.AbstractContextManager[object]]:
+def cache_key_setting(name: str) -> Callable[[str], contextlib.AbstractContextManager[object]]:
     """Returns a context manager whose argument becomes part of the key of JAX's trace caches."""
     if _make_user_context:
         return _make_user_context("")
     # Older JAX has no user context, but XLA metadata is also part of its cache keys.
-    return lambda value: set_xla_metadata(caller=value)
+    return lambda value: set_xla_metadata(**{name: value})
 
 
 def is_compile_event(event: str) -> bool:
@@ -202,6 +211,7 @@ CALLS = {
     "custom_vjp_call",
     "custom_vjp_call_jaxpr",
 }
+JITS = {"jit", "pjit"}
 CHECKPOINTS = {"checkpoint", "remat2", "remat"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.
@@ -274,6 +284,11 @@ def closed_callee_of(eqn: JaxprEqn) -> Any:
     return None
 
 
+def source_file_of(jaxpr: Any) -> str:
+    """Returns the file of the function that was traced, or an empty string."""
+    return _opened(jaxpr).debug_info.func_filename or ""
+
+
 def _opened(jaxpr: Any) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
@@ -316,7 +331,7 @@ def shardings_of_call(eqn: JaxprEqn) -> tuple[list[Any], list[Any]] | None:
     It returns `None` if the call does more than a sharding constraint could.
     """
     params = eqn.params
-    if eqn.primitive.name not in ("jit", "pjit"):
+    if eqn.primitive.name not in JITS:
         return [], []
     given: list[Any] = [
         s for s in params["in_shardings"] + params["out_shardings"] if isinstance(s, Sharding)
@@ -376,6 +391,18 @@ def begins_a_trace(function_name: str) -> bool:
     return "trace_to_" in function_name
 
 
+def forget_copied_locals() -> None:
+    """Empties the copies of JAX's local variables that `equinox.error_if` leaves on the stack.
+
+    It reads each frame's `f_locals`, which before Python 3.13 makes a copy that lasts as long as
+    the frame. `jax.checking_leaks` would find the tracers in it.
+    """
+    if jax.config.jax_check_tracer_leaks:  # pyright: ignore[reportAttributeAccessIssue]
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict:
+                frame.f_locals.clear()
+
+
 def refusing_control_flow(names: list[str]) -> str | None:
     """Names the `lax` function that raised over a type mismatch, given JAX's frames."""
     if {"_check_carry_type", "_check_branch_outputs", "_check_tree_and_avals"}.isdisjoint(names):
@@ -385,6 +412,11 @@ def refusing_control_flow(names: list[str]) -> str | None:
 
 
 # Other libraries
+
+
+def is_refusal_by_equinox(error: Exception) -> bool:
+    """Whether one of Equinox's loops raised this because the types of its carry changed."""
+    return type(error) is ValueError and str(error).startswith("`body_fun` must have the same")
 
 
 def flax_nnx() -> ModuleType | None:

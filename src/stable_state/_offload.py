@@ -17,7 +17,7 @@ from . import _compat
 from ._low_precision.scheduling import read_p
 from ._pytrees.partition import partition
 from ._pytrees.paths import by_ending, by_names
-from ._pytrees.types import Leaf, aval_of, offloaded
+from ._pytrees.types import Leaf, offloaded
 from ._tracing.bodies import call_body, may_run_untaken, selected_body, traced_body
 from ._tracing.derivatives import differentiated_as
 from ._tracing.program import Program, Writer, in_stages, size, variables
@@ -43,10 +43,7 @@ def with_staged_fetches(update: Callable[[PyTree], PyTree], state: PyTree, grads
     for var, names in reversed(list(zip(whole.inputs, paths, strict=True))):
         stages[by_ending(names, parameters) or names].append(var)
     staged = _with_barriers(_separated(program, whole.inputs), list(stages.values()))
-    results = iter(differentiated_as(program, staged)(*constants, *arrays))
-    return traced.treedef.unflatten(
-        next(results) if aval_of(x) else x for x in traced.leaves.values()
-    )
+    return traced.with_arrays(differentiated_as(program, staged)(*constants, *arrays))
 
 
 def _waits_its_turn(leaf: Leaf) -> bool:
@@ -64,7 +61,7 @@ def _separated(program: Program, state: list[Var]) -> Program:
             body = traced_body(functools.partial(read_p.impl, **eqn.params), eqn)
         elif count > 1 and eqn.primitive.name == "cond" and may_run_untaken(eqn):
             body = selected_body(eqn)
-        elif count > 3 and eqn.primitive.name in ("jit", "pjit"):
+        elif count > 3 and eqn.primitive.name in _compat.JITS:
             body = call_body(eqn)
         if count and body is None:
             fetched.update(var for var in eqn.outvars if size(var) > _MOST_FETCHED_EARLY)

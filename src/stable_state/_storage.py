@@ -1,6 +1,13 @@
 """Pickles refer to these by this module's name, so it has to stay."""
 
-from ._formats.origins import with_origin
-from ._formats.states import StochasticState
+from jaxtyping import PyTree
 
-__all__ = ["StochasticState", "with_origin"]
+from ._formats.states import StochasticState
+from ._formats.whole_size import sized_class, with_whole_size
+
+__all__ = ["StochasticState", "sized_class", "with_origin"]
+
+
+def with_origin(state: PyTree, _parameters: object) -> PyTree:
+    """Opens a state of format 5, which was pickled with the types of its parameters."""
+    return with_whole_size(state)

@@ -7,20 +7,28 @@ from jaxtyping import PyTree
 
 from ._arguments import check_callable, check_optimizer
 from ._casting.enforce import made_strong
-from ._diagnostics.compilations import Recompile, find_recompile, is_compiled
 from ._diagnostics.explain import Explanation, two_steps, watch_hint
+from ._diagnostics.recompiles import Recompile, find_recompile, is_compiled
+from ._diagnostics.refused import explain_refusal
 from ._messages.errors import DriftError, Replay, changed_in, with_causes
-from ._messages.formatting import MOST_LISTED, Record, listing
+from ._messages.formatting import MOST_LISTED, Record, listing, spell_change
+from ._messages.sites import refused_call
 from ._pytrees.types import Optimizer
 from ._steps.calling import Step, StepCall
-from ._tracing.trace import trace
+from ._steps.carried import ArgumentNumbers
+from ._tracing.trace import Failure, trace, try_trace
 from ._wrapping.parameters import default_grads
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 
 
 def assert_carry_invariant(
-    step: Step, carry: PyTree, *args: PyTree, has_aux: bool = False, **kwargs: PyTree
+    step: Step,
+    carry: PyTree,
+    *args: PyTree,
+    has_aux: bool = False,
+    carry_argnums: ArgumentNumbers = None,
+    **kwargs: PyTree,
 ) -> None:
     """Asserts that `step` returns exactly the types of `carry`, weak types included.
 
@@ -31,6 +39,8 @@ def assert_carry_invariant(
         carry: The initial carry.
         *args: The other arguments of `step`. They need not be arrays.
         has_aux: Whether `step` returns `(carry, aux)`.
+        carry_argnums: The positions of the carried arguments, for a step such as
+            `step(model, opt_state, x)`, as in `explain`.
         **kwargs: The keyword arguments of `step`.
 
     Raises:
@@ -41,7 +51,7 @@ def assert_carry_invariant(
     """
     __tracebackhide__ = True
     check_callable("step", step)
-    call = StepCall(step, args, kwargs, has_aux)
+    call, carry = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
     _fail_on("the carry", lambda: two_steps(call.on(carry), most_blamed=MOST_LISTED))
 
 
@@ -95,19 +105,22 @@ def assert_compiles_once(
     carry: PyTree,
     *args: PyTree,
     has_aux: bool = False,
+    carry_argnums: ArgumentNumbers = None,
     steps: int = 3,
     **kwargs: PyTree,
 ) -> None:
     """Runs several jitted steps, and asserts that only the first one compiles.
 
-    If `step` is already jitted or compiled, it runs as it is. It is given copies of the arrays, so
-    it may donate them.
+    If `step` is already jitted or compiled, or calls a jitted step and has no loop of its own, it
+    runs as it is. It is given copies of the arrays, so it may donate them.
 
     Args:
         step: A function from `(carry, *args, **kwargs)` to the next carry.
         carry: The initial carry, with real arrays.
         *args: The other arguments of `step`. They need not be arrays.
         has_aux: Whether `step` returns `(carry, aux)`.
+        carry_argnums: The positions of the carried arguments, for a step such as
+            `step(model, opt_state, x)`, as in `explain`.
         steps: How many steps to run. It must be at least 2.
         **kwargs: The keyword arguments of `step`.
 
@@ -126,11 +139,14 @@ def assert_compiles_once(
         )
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((carry, args, kwargs))):
         raise TypeError("assert_compiles_once runs the step: pass arrays, not ShapeDtypeStructs")
-    call = StepCall(step, args, kwargs, has_aux)
+    call, carry = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
     try:
         found = find_recompile(call, carry, steps)
     except DriftError as error:
         raise AssertionError(str(error)) from None
+    except (TypeError, ValueError):
+        _fail_on_refusal(call.on(carry))
+        raise
     if found:
         raise AssertionError(_recompile_message(found, call))
 
@@ -149,6 +165,14 @@ def _fail_on(subject: str, find: Callable[[], Explanation]) -> None:
         raise AssertionError("\n\n".join([message, *watch_hint(records)]))
 
 
+def _fail_on_refusal(call: Replay) -> None:
+    """Fails if a loop inside the step refuses its types. Only a trace shows which loop it is."""
+    __tracebackhide__ = True
+    traced = try_trace(call.step, *call.arguments)
+    if isinstance(traced, Failure) and refused_call(traced.error):
+        raise AssertionError(str(explain_refusal(traced.error, call))) from None
+
+
 def _recompile_message(found: Recompile, call: StepCall) -> str:
     outcome = "would need another program" if is_compiled(call.step) else "compiled again"
     headline = f"step {found.step} {outcome}"
@@ -157,9 +181,9 @@ def _recompile_message(found: Recompile, call: StepCall) -> str:
             f"{headline}, though the carry kept its types and placement: look for a new "
             "function or static value that is made on each call"
         )
-    causes = dict.fromkeys(c.replace("_", " ") for drift in found.drifts for c in drift.changes)
+    causes = dict.fromkeys(spell_change(c) for drift in found.drifts for c in drift.changes)
     replay = call.on(found.carry)
     records = [Record(drift) for drift in found.drifts[:MOST_LISTED]]
-    records = with_causes(records, replay.retrace(), replay.names)
+    records = with_causes(records, replay, replay.retrace())
     headline += f", because step {found.step - 1} changed the carry's {' and '.join(causes)}"
     return "\n\n".join([listing(headline, records, len(found.drifts)), *watch_hint(records)])

@@ -71,7 +71,7 @@ def test_strong_stays_strong_but_is_reported():
     [
         (lambda: 0.5, lambda: 0, "fraction"),
         (lambda: 1j, lambda: f32(0), "imaginary"),
-        (lambda: 2, lambda: True, "true or false"),
+        (lambda: 2, lambda: True, "a boolean became an integer"),
         (lambda: ones(3), lambda: ones(2), "shape"),
         (lambda: ones(3), lambda: ones(()), "shape"),
         (lambda: ones((2, 3)), lambda: ones((3, 2)), "shape"),

@@ -333,12 +333,14 @@ def test_random_bodies_against_lax(loop, init, terms):
         return
     got = runner(ss)(init)
     assert_same_bits(got, want)
-    pairs = zip(init, want, strict=True)
-    if any(np.isscalar(a) and jnp.result_type(b) in (f16, bf16) for a, b in pairs):
-        return  # The body is traced again, to see whether that scalar is a running total.
     assert traces[ss] <= traces[jax.lax]
     if types(got) == types(want) and not any(t.weak_type for t in map(jax.typeof, want)):
-        assert operations(runner(ss), init) == operations(runner(jax.lax), init)
+        ours, theirs = operations(runner(ss), init), operations(runner(jax.lax), init)
+        if "reduce_precision" in ours:  # It rounds a float32 sum, which only a total may have.
+            pairs = zip(init, want, terms, strict=True)
+            assert any(np.isscalar(a) and b.dtype != f32 and t[0] == "add" for a, b, t in pairs)
+        else:
+            assert ours == theirs
 
 
 @pytest.mark.slow

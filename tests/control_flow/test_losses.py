@@ -91,7 +91,7 @@ def test_a_literal_that_does_not_fit(loop, dtype, literal):
 @with_and_without_jit
 def test_a_stray_mean_is_an_error_and_under_cast_a_warning(loop, mode):
     step = lambda c: {"r": c["r"].mean()}
-    message = r"(?s)\['r'\].*\.mean\(\).*settle"
+    message = r"(?s)\['r'\].*\.mean\(\).*stray reduction"
     with mode(), pytest.raises(ss.DriftError, match=message):
         loop(ss, step)({"r": jnp.arange(3.0)})
     with mode(), pytest.warns(ss.DriftWarning, match=message) as caught:
@@ -145,10 +145,50 @@ def test_warn_reports_even_a_harmless_repair(loop, mode):
     assert "astype(i8)" in str(warning.message)
 
 
+@every_loop
+@with_and_without_jit
+@pytest.mark.parametrize(("start", "term"), [(bf16(256), f32(1)), (i8(0), i32(100)), (0, f16(1))])
+def test_warn_gives_the_defaults_result(loop, mode, start, term):
+    with mode(), recorded_warnings() as caught:
+        got = loop(ss, lambda c: c + term, on_drift="warn")(start)
+    assert_same_bits(got, loop(ss, lambda c: c + term)(start))
+    # `lax` promotes a Python scalar too, so that is no drift.
+    assert [warning.category for warning in caught] == [ss.DriftWarning] * (type(start) is not int)
+
+
+def test_warn_refuses_what_the_default_refuses():
+    with pytest.raises(ss.DriftError, match="half precision"):
+        ss.stabilize_step(lambda c: c + f32(1), on_drift="warn")(bf16(256))
+    with pytest.raises(ss.DriftError, match="stray reduction"):
+        ss.fori_loop(0, 2, lambda _, c: c.mean(), jnp.ones(2), on_drift="warn")
+
+
+def test_warn_in_a_branch():
+    with pytest.warns(ss.DriftWarning, match=r"(?s)int8\[\].*float32\[\]"):
+        assert_same_bits(ss.cond(True, lambda: i8(2), lambda: f32(1), on_drift="warn"), f32(2))
+
+
 @every_carrier
-def test_warn_on_a_lossy_repair_is_one_warning_of_both_kinds(loop):
+@with_and_without_jit
+@pytest.mark.parametrize(
+    ("start", "step"),
+    [(False, lambda c: c + i8(1)), (jnp.bool_(0), lambda c: c | 1), (0, lambda c: c + f32(1) > 0)],
+)
+def test_a_boolean_never_becomes_an_integer(loop, mode, start, step):
+    with mode(), pytest.raises(ss.DriftError, match="boolean"):
+        loop(ss, step)(start)
+
+
+def test_nor_does_it_in_a_branch_or_in_settle():
+    with pytest.raises(ss.DriftError, match="boolean"):
+        ss.cond(True, lambda x: x > 0, lambda x: 0, 1.0)
+    with pytest.raises(ss.DriftError, match="boolean"):
+        ss.settle(lambda done: done + i32(1), False)
+
+
+def test_warn_on_a_lossy_repair_is_one_warning_of_both_kinds():
     with recorded_warnings() as caught:
-        loop(ss, lambda c: c + i32(1), on_drift="warn")(i8(0))
+        as_steps(ss, lambda c: c + i32(1), on_drift="warn")(i8(0))
     (warning,) = caught
     assert isinstance(warning.message, ss.DriftWarning)
     assert isinstance(warning.message, ss.PrecisionWarning)
@@ -162,13 +202,14 @@ def test_warn_on_a_lossy_repair_is_one_warning_of_both_kinds(loop):
         (lambda: i8(0), lambda c: c + i32(100), lambda: i32(300)),
         (lambda: bf16(256), lambda c: c + f32(1), lambda: f32(259)),
         (lambda: i32(1001), lambda c: c + bf16(0.5), lambda: f32(1002.5)),
-        (lambda: 1001, lambda c: c + bf16(1), lambda: f32(1004)),
+        (lambda: 1001, lambda c: c + bf16(1), lambda: bf16(1004)),
+        (lambda: 1001, lambda c: jnp.maximum(c, bf16(1)), lambda: f32(1001)),
         (lambda: 0, lambda c: c + bf16(1), lambda: bf16(3)),
         (lambda: i8(-1), lambda c: jnp.uint8(200), lambda: jnp.int16(200)),
         (lambda: i8(1), lambda c: 0, lambda: i8(0)),
         (lambda: i8(1), lambda c: 1000, lambda: jnp.int16(1000)),
         (lambda: f32(1), lambda c: c.astype(bf16), lambda: f32(1)),
-        (lambda: False, lambda c: c + i8(1), lambda: i8(3)),
+        (lambda: False, lambda c: c + f16(1), lambda: f16(3)),
         (lambda: 1, lambda c: c + jnp.ones(2), lambda: jnp.full(2, 4, f32)),
         (lambda: (0, f16(0)), lambda c: (c[0] + f16(1), c[0]), lambda: (f16(3), f16(2))),
         (lambda: (i8(0), i8(0)), lambda c: (c[1], c[1] + i32(100)), lambda: (i32(200), i32(300))),

@@ -1,7 +1,20 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from support import assert_close, assert_same_bits, bf16, f16, f32, i8, i32, types
+from support import (
+    assert_close,
+    assert_same_bits,
+    bf16,
+    f16,
+    f32,
+    i8,
+    i32,
+    mesh_of,
+    put,
+    run_counting,
+    types,
+)
 
 import stable_state as ss
 
@@ -59,7 +72,7 @@ def test_abstract_carry():
         (jnp.ones(1), lambda x: x[None]),
         (None, lambda x: [x]),
         ({}, lambda x: x | {str(len(x)): 0}),
-        (f32(1), lambda x: x.astype(bf16)),
+        (jnp.ones(2), lambda x: x.sum()),
         (f32(1), lambda x: None),
         ("a", lambda x: x + "a"),
     ],
@@ -98,3 +111,24 @@ def test_in_64_bit_mode_a_float_holds_it(x64):
 def test_forgotten_has_aux():
     with pytest.raises(TypeError, match="pass has_aux=True"):
         ss.settle(lambda c: ({"slot": 1.0}, 2.0), {"slot": None})
+
+
+def test_a_narrower_result_is_accepted_as_the_loops_accept_it():
+    assert_same_bits(ss.settle(lambda c: c.astype(bf16), f32(0.1)), f32(0.1))
+    settled = ss.settle(lambda _, n: jnp.stack([n, n]), f32(0), i32(1))
+    assert_same_bits(settled, jnp.zeros(2))
+
+
+@pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])
+def test_a_python_number_that_changes_becomes_an_array_beside_the_others(jit):
+    step = lambda c: c | {"w": c["w"] / 2, "step": c["step"] + 1}
+    carry = ss.settle(step, {"w": put(jnp.ones(4), mesh_of(), "d"), "step": 0})
+    end, compiled = run_counting(jit(step), carry)
+    assert (end["step"], compiled) == (3, 1)
+
+
+def test_a_python_number_that_the_step_needs_the_value_of_stays_as_it_is():
+    step = lambda c: c | {"w": c["w"] + jnp.ones(c["width"])}
+    settled = ss.settle(step, {"w": bf16(0), "width": 3})
+    assert type(settled["width"]) is int
+    assert_same_bits(settled["w"], jnp.zeros(3))

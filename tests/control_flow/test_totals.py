@@ -6,7 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, assert_same_bits, bf16, f16, f32, types
+from support import (
+    assert_close,
+    assert_same_bits,
+    bf16,
+    compilations,
+    eager_and_jit,
+    f16,
+    f32,
+    per_device,
+    types,
+)
 
 import stable_state as ss
 
@@ -84,12 +94,133 @@ def test_a_float32_total_is_the_program_of_lax():
     assert str(programs[0]) == str(programs[1])
 
 
-def test_what_cannot_be_summed_wide_or_returned_is_refused():
-    strict = lambda c, x: ({"loss": lax.add(jnp.asarray(c["loss"] + x), x)}, None)
-    with pytest.raises(ss.DriftError, match=r"carry\['loss'\].*jnp.float32\(0\)"):
-        ss.scan(strict, {"loss": 0.0}, LOSSES)
-    with pytest.raises((eqx.EquinoxRuntimeError, jax.errors.JaxRuntimeError), match="float16"):
-        ss.scan(add, 0.0, jnp.full(2000, 100, f16))
+@eager_and_jit
+def test_a_start_that_half_precision_would_round_is_exact_in_the_sum(wrap):
+    total = wrap(lambda start: ss.scan(add, start, jnp.full(4, -250, bf16))[0])
+    assert_same_bits(total(1001), bf16(1))
+    assert_same_bits(total(1000.1), bf16(f32(1000.1) - 1000))
+
+
+def test_a_start_is_rounded_as_in_lax_if_the_body_takes_no_wider_one():
+    body = lambda c, x: (lax.mul(c * x, x), None)
+    assert_same_bits(ss.scan(body, 0.1, LOSSES[:3])[0], lax.scan(body, 0.1, LOSSES[:3])[0])
+
+
+def test_a_series_ends_when_its_sum_stops_changing():
+    def body(carry):
+        total, _, term, k = carry
+        return total + term, total + 0 * term, term * 2 / (k + 1).astype(bf16), k + 1
+
+    for goes_on in lambda c: c[0] != c[1], lambda c: abs(c[0] - c[1]) > 1e-6:
+        start, bounded = (0.0, bf16(-1), bf16(1), 0), lambda c, f=goes_on: f(c) & (c[3] < 1000)
+        total, _, _, steps = ss.while_loop(bounded, body, start)
+        assert abs(steps - lax.while_loop(bounded, body, start)[3]) <= 2
+        assert_close(total, np.exp(2), 0.005)
+
+
+def test_a_difference_from_a_copy_reaches_zero():
+    def body(carry):
+        total, previous, _, term = carry
+        return total + term, total * 1, total - previous, term / 3
+
+    end = ss.fori_loop(0, 50, lambda _, c: body(c), (0.0, bf16(0), bf16(1), bf16(1)))
+    assert end[2] == 0
+
+
+def test_a_copy_and_a_peak_follow_the_total():
+    def body(carry, x):
+        total, _, peak = carry
+        return (total + x, total + x, jnp.maximum(peak, x + total)), total >= peak
+
+    (total, last, peak), is_at_peak = ss.scan(body, (0.0, bf16(0), 0.0), LOSSES)
+    assert total == last == peak and is_at_peak.all()
+    assert_close(total, TOTAL, 0.005)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda total, x: ss.cond(x > 0, lambda: total + x, lambda: total),
+        lambda total, x: (total + x).astype(f32),
+        lambda total, x: ss.fori_loop(0, 2, lambda _, t: t + x / 2, total).astype(f32),
+    ],
+)
+def test_a_sum_in_half_precision_that_is_carried_in_float32(step):
+    body = lambda total, x: (step(total, x), None)
+    assert_close(ss.scan(body, 0.0, LOSSES)[0], TOTAL, 1e-4)
+    assert_close(lax.scan(ss.stabilize_step(body, has_aux=True), 0.0, LOSSES)[0], TOTAL, 1e-4)
+
+
+STRICT_BODIES = {
+    "lax.add": lambda total, x: lax.add(total + x / 2, x / 2),
+    "reset": lambda total, x: lax.cond(x < 0, lambda: bf16(0), lambda: total + x),
+    "inner while": lambda total, x: lax.while_loop(
+        lambda c: c[1] < 2, lambda c: (c[0] + x / 2, c[1] + 1), (total + 0 * x, 0)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", STRICT_BODIES)
+@pytest.mark.parametrize("promotion", ["standard", "strict"])
+def test_a_body_that_takes_only_the_types_of_lax(name, promotion):
+    with jax.numpy_dtype_promotion(promotion):
+        total, _ = ss.scan(lambda c, x: (STRICT_BODIES[name](c, x), None), 0.0, LOSSES)
+    assert total.dtype == bf16
+    assert_close(total, TOTAL, 0.005)
+
+
+def test_where_no_sum_can_be_kept_the_loop_is_that_of_lax_and_warns():
+    doubling = jax.custom_jvp(lambda x: x)
+    doubling.defjvp(lambda primals, tangents: (primals[0], 2 * tangents[0]))
+    body = lambda c, x: ({"loss": doubling(c["loss"] + x)}, None)
+    run = lambda module, xs: module.scan(body, {"loss": 0.0}, xs)[0]["loss"]
+    with pytest.warns(ss.PrecisionWarning, match=r"carry\['loss'\].*jnp.float32\(0\)"):
+        got = jax.value_and_grad(lambda xs: run(ss, xs))(LOSSES[:4])
+    assert_same_bits(got, jax.value_and_grad(lambda xs: run(lax, xs))(LOSSES[:4]))
+
+    reset = lambda total, x: (STRICT_BODIES["reset"](total, x), None)
+    with pytest.warns(ss.PrecisionWarning, match="may stall"):
+        got = lax.scan(ss.stabilize_step(reset, has_aux=True), 0.0, LOSSES)
+    assert_same_bits(got, lax.scan(reset, 0.0, LOSSES))
+    with pytest.warns(ss.PrecisionWarning, match="may stall"):
+        assert ss.settle(reset, 0.0, LOSSES[0], has_aux=True).dtype == bf16
+
+
+@pytest.mark.parametrize(("dtype", "term"), [(f16, 100), (jnp.float8_e4m3fn, 1)])
+def test_a_total_that_outgrows_its_dtype_raises_unless_the_check_is_off(dtype, term):
+    xs = jnp.full(2000, term, dtype)
+    assert ss.scan(add, 0.0, xs[:320])[0].astype(f32) == 320 * term
+    with pytest.raises((eqx.EquinoxRuntimeError, jax.errors.JaxRuntimeError), match=dtype.__name__):
+        ss.scan(add, 0.0, xs)
+    assert not np.isfinite(ss.scan(add, 0.0, xs, check_values=False)[0].astype(f32))
+
+
+@pytest.mark.parametrize("combine", [jnp.maximum, jnp.minimum, jnp.multiply])
+def test_only_a_sum_is_a_total(combine):
+    step = lambda c, x: combine(c, x)
+    assert ss.settle(step, 0.0, LOSSES[0]).dtype == bf16
+    assert ss.explain(step, bf16(0), LOSSES[0]).totals == ()
+
+
+@pytest.mark.parametrize("on_drift", ["widen", "cast"])
+def test_with_jit_disabled(on_drift):
+    with jax.disable_jit():
+        assert ss.scan(add, 0.0, jnp.array([256] + [1] * 8, bf16), on_drift=on_drift)[0] == 264
+
+
+def test_under_vmap_grad_and_shard_map():
+    total = lambda xs: ss.scan(add, 0.0, xs)[0]
+    rows = jnp.stack([LOSSES] * 4)
+    assert_close(jax.vmap(total)(rows), TOTAL, 0.005)
+    assert_close(per_device(lambda xs: total(xs[0])[None], rows), TOTAL, 0.005)
+    assert_same_bits(jax.grad(total)(LOSSES), jnp.ones_like(LOSSES))
+
+
+def test_a_repeated_call_compiles_nothing():
+    ss.scan(add, 0.0, LOSSES)
+    with compilations() as compiled:
+        ss.scan(add, 0.0, LOSSES)
+    assert not compiled
 
 
 def test_settle_and_stabilize_step_keep_a_total_wide():

@@ -105,7 +105,7 @@ def test_a_decoded_value_is_stored_again_exactly(seed, octaves, exponent):
     state, decoded = stored(*[jnp.asarray(values, f32)] * 2), []
     for _ in range(4):
         decoded.append(ss.plain_state(state).trace)
-        state = jax.jit(REMEMBER.update)(decoded[-1], state)[1]
+        state = jax.jit(REMEMBER.update)(decoded[-1], state, decoded[-1])[1]
     assert np.all(np.sign(decoded[0]) == np.sign(values))
     assert_same_bits(decoded[3], decoded[1])  # The first store may have moved the exponent.
 
@@ -200,14 +200,14 @@ def test_rows_can_be_reset_cut_and_padded():
     edit = lambda x: jnp.pad(x.at[0].set(0)[:6], ((0, 4), (0, 0)))
     edited = optax.tree_utils.tree_map_params(tx, edit, state)
     want = edit(ss.plain_state(state).trace)
-    assert_close(tx.update(0 * want, edited)[0], 0.9 * want, rtol=1e-6)
+    assert_close(tx.update(0 * want, edited, want)[0], 0.9 * want, rtol=1e-6)
 
 
 def test_arithmetic_on_the_codes_is_refused():
     tx, w = ss.stabilize(optax.trace(0.9), **EIGHT_BIT), {"w": jnp.ones(64)}
     halved = optax.tree_utils.tree_map_params(tx, lambda x: x * 0.5, tx.init(w))
     with pytest.raises(ss.DriftError, match=r"trace\['w'\].*plain_state"):
-        tx.update(w, halved)
+        tx.update(w, halved, w)
 
 
 def test_an_optimizers_own_bytes_are_not_taken_for_codes():
@@ -241,7 +241,7 @@ def test_shards_of_different_scale_decode_as_one_array(check_vma):
     state = REMEMBER.init(values)
     specs = jax.tree.map(lambda x: PartitionSpec("d") if x.ndim == 2 else PartitionSpec(), state)
     step = jax.shard_map(
-        lambda g, s: iterate(lambda s: REMEMBER.update(g, s)[1], s, 3),
+        lambda g, s: iterate(lambda s: REMEMBER.update(g, s, g)[1], s, 3),
         mesh=mesh_of(),
         in_specs=(PartitionSpec("d"), specs),
         out_specs=specs,
@@ -256,11 +256,11 @@ def test_shards_of_different_scale_decode_as_one_array(check_vma):
 def test_sharding_changes_no_bit_and_moves_no_array(kind):
     tx, mesh = ss.stabilize(optax.trace(0.5), **EIGHT_BIT), mesh_of(kind)
     grads = [normal(0, 256, 256), normal(1, 512, 256)]
-    want, update = tx.update(grads, tx.init(grads)), jax.jit(tx.update)
+    want, update = tx.update(grads, tx.init(grads), grads), jax.jit(tx.update)
     sharded = [put(g, mesh, "d") for g in grads]
     with using(mesh):
         state = tx.init(sharded)
-        assert_same_bits(jax.device_get(update(sharded, state)), want)
+        assert_same_bits(jax.device_get(update(sharded, state, sharded)), want)
         assert not [result for _, result in collectives(update, sharded, state) if "256" in result]
 
 

@@ -62,7 +62,7 @@ def test_exponents_that_became_floats_are_refused():
     tx = ss.stabilize(optax.adam(0.1), **EIGHT_BIT)
     state = tx.init(GRADS)
     with pytest.raises(ss.DriftError, match=f"exponents was cast.*{REMEDY}"):
-        jax.jit(tx.update)(GRADS, state._replace(exponents=state.exponents / 1))
+        jax.jit(tx.update)(GRADS, state._replace(exponents=state.exponents / 1), GRADS)
 
 
 def test_the_remedy_works_and_the_check_needs_no_callback():
@@ -70,7 +70,7 @@ def test_the_remedy_works_and_the_check_needs_no_callback():
     want = ss.plain_state(warmed(tx))
     state = ss.convert_state(want, tx.init(GRADS))
     assert_close(ss.plain_state(state).nu, want.nu, rtol=0.13)
-    assert "callback" not in jax.jit(tx.update).lower(GRADS, state).as_text()
+    assert "callback" not in jax.jit(tx.update).lower(GRADS, state, GRADS).as_text()
 
 
 def test_renamed_fields_in_the_same_order_keep_their_values():

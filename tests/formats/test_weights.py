@@ -218,7 +218,7 @@ def test_cast_like_with_a_key_follows_the_other_rules():
     cast = ss.cast_like(tree, like, key=0)
     assert types(cast) == types(like)
     assert_close((cast["a"] > 1).mean(), 0.5, atol=0.04)
-    assert_same_bits(cast["a"], cast["b"])
+    assert_close((cast["a"] == cast["b"]).mean(), 0.5, atol=0.04)
     with pytest.raises(ss.DriftError, match="fraction"):
         ss.cast_like(tree | {"n": 0.5}, like, key=0)
     with pytest.raises(TypeError, match="key must be"):

@@ -107,7 +107,8 @@ def test_update_needs_the_parameters_of_half_precision_weights_only():
     tx = ss.stabilize(ADAM)
     with pytest.raises(ValueError, match=r"params\['base'\].*update\(grads, state, params\)"):
         tx.update(optax.tree_utils.tree_cast(MIXED, f32), tx.init(MIXED))
-    for tx in ss.stabilize(ADAM), ss.stabilize(ADAM, state_dtype="8bit"):
+    for options in {}, {"state_dtype": bf16}, {"state_dtype": "8bit", "weights": "nearest"}:
+        tx = ss.stabilize(ADAM, **options)
         assert_close(tx.update(W, tx.init(W.astype(f32)))[0], -1e-4, rtol=0.01)
 
 

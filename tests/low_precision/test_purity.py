@@ -10,8 +10,19 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import serialize_executable
 from jax.sharding import PartitionSpec
-from support import EIGHT_BIT, assert_close, assert_same_bits, bf16, f16, f32, fixed_step, mesh_of
+from support import (
+    EIGHT_BIT,
+    assert_close,
+    assert_same_bits,
+    bf16,
+    f16,
+    f32,
+    fixed_step,
+    mesh_of,
+    per_device,
+)
 
 import stable_state as ss
 
@@ -77,18 +88,45 @@ def test_a_restored_run_takes_the_same_steps_with_every_cache_cleared():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [EIGHT_BIT, {"weights": "stochastic"}])
-def test_without_params_the_state_says_whether_they_are_needed(options):
+def test_without_params_a_state_that_may_protect_them_is_refused(options):
     tx = ss.stabilize(optax.adam(0.125), **options)
-    wide, narrow, update = tx.init(model(f32)), tx.init(model(bf16)), jax.jit(tx.update)
-    for grads in model(f32), model(bf16):
-        assert_close(update(grads, wide)[0]["w"], -0.125, rtol=0.01)
+    for dtype, grad_dtype in (f32, f32), (bf16, f32), (bf16, bf16):
         with pytest.raises(ValueError, match=r"params\['w'\].*update\(grads, state, params\)"):
-            update(grads, narrow)
+            jax.jit(tx.update)(model(grad_dtype), tx.init(model(dtype)))
+    tx = ss.stabilize(optax.adam(0.125), **options | {"weights": "nearest"})
+    assert_close(tx.update(model(f32), tx.init(model(f32)))[0]["w"], -0.125, rtol=0.01)
 
-    unknown = type(wide).__base__(*wide)  # as an earlier release pickled it
-    with pytest.raises(ss.DriftError, match=r"params\['w'\].*convert_state"):
-        tx.update(model(f32), unknown)
-    assert_close(update(model(f32), ss.convert_state(unknown, wide))[0]["w"], -0.125, rtol=0.01)
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_the_structure_of_a_state_and_a_compiled_step_can_be_pickled(options):
+    tx, params = ss.stabilize(optax.adam(0.1), **options), model(bf16)
+    state = tx.init(params)
+    leaves, structure = pickle.loads(pickle.dumps(jax.tree.flatten(state)))
+    assert structure == jax.tree.structure(state)
+    assert type(structure.unflatten(leaves)) is type(state)
+    compiled = jax.jit(tx.update).lower(params, state, params).compile()
+    _, in_tree, _ = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
+    assert in_tree == compiled.in_tree
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_states_of_one_structure_match_whatever_they_were_made_for(options):
+    tx = ss.stabilize(optax.adam(0.1), **options)
+    states = [tx.init(model(bf16)), tx.init(model(f16, 32))]
+    states.append(getattr(ss, type(states[0]).__name__)(*states[0]))
+    in_a_map = lambda x: x * len({jax.tree.structure(state) for state in states})
+    assert in_a_map(1) == 1
+    assert per_device(in_a_map, jnp.ones(4)).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": bf16}, {"weights": "compensated"}])
+def test_a_state_with_a_head_cut_off_matches_a_fresh_one(options):
+    tx, body = ss.stabilize(optax.adam(0.1), **options), {"gain": jnp.ones(8, bf16)}
+    is_model = lambda node: isinstance(node, dict)
+    without_head = lambda node: {"gain": node["gain"]} if is_model(node) else node
+    cut = jax.tree.map(without_head, tx.init(model(bf16) | body), is_leaf=is_model)
+    assert type(cut) is ss.PrecisionState
+    assert not ss.diff(tx.update(body, cut, body)[1], tx.init(body))
 
 
 def test_a_state_matches_the_tree_of_a_resized_or_hand_built_one():
@@ -110,9 +148,10 @@ def on_shards(update, state):
     return ss.plain_state(jax.device_get(jax.jit(mapped)(GRADS, state))).trace.mean(1)
 
 
-def test_the_state_says_whether_unchecked_arrays_are_shards():
+@pytest.mark.parametrize("format", ["8bit", bf16])
+def test_the_state_says_whether_unchecked_arrays_are_shards(format):
     # The format depends on the size of the whole leaf, which no shard shows either.
-    store = lambda _, leaf: "8bit" if leaf.size > 256 else f32
+    store = lambda _, leaf: format if leaf.size > 256 else f32
     make = lambda: ss.stabilize(optax.trace(0.5), store=store)
     state = pickle.loads(pickle.dumps(make().init(GRADS)))
     assert_close(on_shards(make().update, state), 2 * GRADS[:, 0], 0.03)

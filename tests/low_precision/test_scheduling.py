@@ -118,7 +118,7 @@ def test_gradients_may_be_batched_varying_or_differentiated(options):
 
     def second_update(scale):
         grads = [scale * x for x in w]
-        return tx.update(grads, tx.update(grads, tx.init(grads))[1])[0][1][0, 0]
+        return tx.update(grads, tx.update(grads, tx.init(grads), grads)[1], grads)[0][1][0, 0]
 
     assert_close(jax.jit(jax.vmap(second_update))(scales), 1.5 * scales)
     if options is STOCHASTIC:
@@ -139,8 +139,8 @@ def test_a_program_for_another_platform_has_no_branches(platform):
 def test_reads_that_nothing_uses_are_removed():
     tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
     w = [jnp.ones((256, 256))] * 3
-    state = tx.update(w, tx.init(w))[1]
-    first = jax.jit(lambda grads, state: tx.update(grads, state)[0][0])
+    state = tx.update(w, tx.init(w), w)[1]
+    first = jax.jit(lambda grads, state: tx.update(grads, state, w)[0][0])
     assert_close(first(w, state), 1.5)
     assert (
         first.lower(w, state).as_text().partition("{\n")[2].partition("\n")[0].count("256x256") == 3

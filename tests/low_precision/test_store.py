@@ -14,7 +14,7 @@ PARAMS = {"embed": jnp.ones((4, 32)), "w": jnp.ones((4, 32))}
 def formats(**options):
     """The format of mu['embed'], mu['w'], nu['embed'] and nu['w']."""
     tx = ss.stabilize(optax.scale_by_adam(), **options)
-    state = jax.eval_shape(lambda: tx.update(PARAMS, tx.init(PARAMS))[1])
+    state = jax.eval_shape(lambda: tx.update(PARAMS, tx.init(PARAMS), PARAMS)[1])
     assert not ss.diff(jax.eval_shape(tx.init, PARAMS), state)
     name = lambda x: {1: "8bit", 2: "bf16", 4: "f32"}[x.dtype.itemsize]
     return " ".join(name(field[key]) for field in (state.mu, state.nu) for key in PARAMS)
@@ -65,7 +65,7 @@ def test_an_accumulator_that_rounds_to_the_nearest_loses_the_later_gradients():
 def test_widening_the_optimizers_own_dtype_is_said_once():
     tx = ss.stabilize(optax.scale_by_adam(mu_dtype=bf16), state_dtype=f32)
     with recorded_warnings() as caught:
-        tx.update(PARAMS, tx.init(PARAMS))
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
     (warning,) = caught
     assert "store={'mu': jnp.bfloat16}" in str(warning.message)
 

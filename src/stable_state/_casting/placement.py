@@ -18,7 +18,7 @@ from .. import _compat
 from .._pytrees.diff import Drift
 from .._pytrees.paths import by_ending, by_path
 from .._pytrees.rules import join_varying
-from .._pytrees.types import Leaf, as_operand, aval_of, is_concrete, offloaded, type_of
+from .._pytrees.types import Leaf, aval_of, is_concrete, offloaded, type_of
 from .leaves import widen
 
 
@@ -179,20 +179,18 @@ def laid_out_like(x: Array, like: Leaf) -> Array:
 
 
 def placements(tree: PyTree) -> dict[KeyPath, Placement]:
-    arrays = {keys: x for keys, x in by_path(tree).items() if aval_of(x)}
-    return {
-        k: placement(x if is_concrete(x) else jnp.asarray(as_operand(x))) for k, x in arrays.items()
-    }
+    return {keys: _placement(x) for keys, x in by_path(tree).items() if aval_of(x)}
 
 
-def placement(x: Array | jax.ShapeDtypeStruct) -> Placement:
-    if isinstance(x, jax.ShapeDtypeStruct):
-        if _has_devices(x.sharding):
-            return Placement(x.sharding, True, x.ndim, None)
-        default = _compat.single_device_sharding(jax.local_devices()[0])
-        return Placement(default, False, x.ndim, None)
-    order = None if x.ndim < 2 or x.is_deleted() else _compat.axis_order(x)
-    return Placement(x.sharding, x.committed, x.ndim, order)
+def _placement(x: Leaf) -> Placement:
+    """Returns where `x` is. A Python number or a NumPy array goes to the default device."""
+    if is_concrete(x):
+        order = None if x.ndim < 2 or x.is_deleted() else _compat.axis_order(x)
+        return Placement(x.sharding, x.committed, x.ndim, order)
+    if isinstance(x, jax.ShapeDtypeStruct) and _has_devices(x.sharding):
+        return Placement(x.sharding, True, x.ndim, None)
+    default = _compat.single_device_sharding(jax.local_devices()[0])
+    return Placement(default, False, len(type_of(x).shape), None)
 
 
 def _has_devices(sharding: Sharding | None) -> TypeGuard[Sharding]:

@@ -46,8 +46,9 @@ def convert_state(state: PyTree, like: Tree) -> Tree:
     releases. Leaves are matched by their paths. Sharded state stays sharded, and the state of a
     vmapped ensemble is converted member by member.
 
-    The rounding noise and the residuals are kept if both states have them. If only `state` has
-    residuals they are dropped, so call `master_weights` first if you need them.
+    The rounding noise and each weight's residual come from `state` if it has them, and otherwise
+    from `like`. So `convert_state(edited_plain_state, state)` loses no training. If only `state`
+    has residuals they are dropped, so call `master_weights` first if you need them.
 
     Args:
         state: The state whose values you want. It may also be the nested dicts and lists that Orbax
@@ -114,7 +115,9 @@ class _Source:
 
         def residual(keys: KeyPath, slot: Leaf) -> Leaf:
             saved = self.residuals.get(names_of(keys))
-            return jnp.zeros_like(slot) if saved is None else convert_residual(saved, slot.dtype)
+            if saved is not None:
+                return convert_residual(saved, slot.dtype)
+            return jnp.zeros_like(slot) if is_abstract(slot) else slot
 
         slots = residuals_of(like)
         residuals = shard_like_parameters(jax.tree.map_with_path(residual, slots), slots)

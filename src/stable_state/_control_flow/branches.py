@@ -15,22 +15,22 @@ from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 from jaxtyping import ArrayLike, Int, PyTree
 
 from .._arguments import check_callable, check_choice
 from .._casting.checks import Checks, add_check, deferring_checks, is_lost, raise_if_broken
 from .._casting.leaves import widen
-from .._compat import jit_is_disabled, make_varying
+from .._compat import jit_is_disabled, lax_cond, lax_switch, make_varying
 from .._pytrees.types import Kind, Leaf, as_operand, kind_of, type_of
-from .._steps.calling import Function, GetFunction, wrapper_of
 from .._steps.packing import pack, setting_positions, unpack
 from .._steps.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
-from .._tracing.trace import Failure, attempt
-from .outputs import Conversion, Outputs, agree, survey
+from .._tracing.program import body_of
+from .._tracing.trace import Failure, attempt, discard
+from .outputs import Conversion, Outputs, agree, survey, warn_of_differences
+from .wrappers import Function, GetFunction, named_after, wrapper_of
 
 Result = TypeVar("Result")
-BranchOnDrift = Literal["widen", "raise"]
+BranchOnDrift = Literal["widen", "warn", "raise"]
 Choose = Callable[[list[Function], Sequence[PyTree]], PyTree]
 
 
@@ -46,7 +46,8 @@ def cond(
 
     Each leaf gets the narrowest type that holds the values of both branches. A constant such as `0`
     is broadcast to the other branch's shape. Leaves that are not arrays are allowed if both
-    branches return the same one.
+    branches return the same one. A boolean is never joined with an integer. The older form
+    `cond(pred, true_operand, true_fun, false_operand, false_fun)` works too.
 
     Under `vmap` every branch runs on every element, but a run-time check in a nested `cond` still
     raises only for the branch that is taken, unless a `jit`, a loop or a `lax.cond` lies between
@@ -57,7 +58,8 @@ def cond(
         true_fun: The function to call on `operands` if `pred` is true.
         false_fun: The function to call otherwise.
         *operands: The arguments of either function.
-        on_drift: `"widen"` joins the output types. `"raise"` refuses any difference between them.
+        on_drift: `"widen"` joins the output types, and `"warn"` also warns of that. `"raise"`
+            refuses any difference between them.
         operand: A single operand, as older versions of `lax.cond` took it.
 
     Returns:
@@ -72,8 +74,14 @@ def cond(
         >>> ss.cond(True, lambda total: 0, lambda total: total + 1, jnp.ones(2))
         Array([0., 0.], dtype=float32)
     """
+    if len(operands) == 2 and not callable(true_fun) and callable(operands[1]):
+        # This is `cond(pred, true_operand, true_fun, false_operand, false_fun)`.
+        if_true, if_false = false_fun, operands[1]
+        operands = true_fun, operands[0]
+        true_fun, _alive = wrapper_of(if_true, _on_one_operand, 0)
+        false_fun, _also_alive = wrapper_of(if_false, _on_one_operand, 1)
     return _branch(
-        lambda functions, operands: jax.lax.cond(pred, *functions, *operands),
+        lambda functions, operands: lax_cond(pred, *functions, *operands),
         "cond",
         {"true_fun": true_fun, "false_fun": false_fun},
         _operands(operands, operand),
@@ -94,7 +102,8 @@ def switch(
         index: An integer scalar that chooses the branch. It is clipped to the valid range.
         branches: The functions to choose from.
         *operands: The arguments of the chosen function.
-        on_drift: `"widen"` joins the output types. `"raise"` refuses any difference between them.
+        on_drift: `"widen"` joins the output types, and `"warn"` also warns of that. `"raise"`
+            refuses any difference between them.
         operand: A single operand, as older versions of `lax.switch` took it.
 
     Returns:
@@ -108,12 +117,16 @@ def switch(
         Array(2., dtype=float32)
     """
     return _branch(
-        lambda functions, operands: jax.lax.switch(index, functions, *operands),
+        lambda functions, operands: lax_switch(index, functions, *operands),
         "switch",
         {f"branches[{number}]": branch for number, branch in enumerate(branches)},
         _operands(operands, operand),
         on_drift,
     )
+
+
+def _on_one_operand(get_function: GetFunction, position: int) -> Function:
+    return named_after(get_function(), lambda *operands: get_function()(operands[position]))
 
 
 def _operands(operands: tuple[PyTree, ...], operand: PyTree) -> tuple[PyTree, ...]:
@@ -131,7 +144,7 @@ def _branch(
     operands: tuple[PyTree, ...],
     on_drift: BranchOnDrift,
 ) -> PyTree:
-    check_choice("on_drift", on_drift, "widen", "raise")
+    check_choice("on_drift", on_drift, "widen", "warn", "raise")
     for label, branch in branches.items():
         check_callable(label, branch)
     packed = [pack(operand, settings=setting_positions(operand)) for operand in operands]
@@ -162,8 +175,11 @@ def _branch(
         outputs = surveys()
         if len({output.signature for output in outputs.values()}) < 2:
             raise refusal
+        discard(refusal)
 
     agreement = agree(name, outputs, strict=on_drift == "raise")
+    if on_drift == "warn":
+        warn_of_differences(name, outputs)
     converting = [branch.converting(agreement.conversion(label)) for label, branch in ours.items()]
     arrays, checks = choose(converting, packed)
     leaves = agreement.statics | arrays
@@ -181,10 +197,11 @@ class _Branch:
             if jit_is_disabled():
                 return call(*operands)
             jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(*operands)
-            outputs = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(operands))
+            outputs = body_of(jaxpr)(*jax.tree.leaves(operands))
             return jax.tree.structure(shapes).unflatten(outputs)
 
-        self.traced_once = once
+        named_after(get_function(), call)
+        self.traced_once = named_after(get_function(), once)
         self.surveyed = lambda *operands: survey(lambda: once(*operands), get_function())
         self.converting = functools.cache(
             lambda conversion: lambda *operands: _converted(conversion, *once(*operands))

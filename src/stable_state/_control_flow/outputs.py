@@ -12,8 +12,9 @@ from jaxtyping import PyTree
 from .._casting.checks import Checks, loss_message
 from .._compat import Axes, PyTreeDef
 from .._messages.causes import output_sites
-from .._messages.errors import DriftError
+from .._messages.errors import DriftError, DriftWarning, warn
 from .._messages.formatting import MOST_LISTED, count, site_lines
+from .._messages.remedies import is_flag_and_integer
 from .._messages.sites import Site, site_of_return
 from .._pytrees.diff import Drift, compare, differ, same_static
 from .._pytrees.rules import (
@@ -22,6 +23,7 @@ from .._pytrees.rules import (
     holds_literal,
     join_dtypes,
     join_varying,
+    mixes_flag_and_integer,
     refusal,
     reshapes,
 )
@@ -148,6 +150,12 @@ def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreem
     return agreement
 
 
+def warn_of_differences(name: str, branches: Mapping[str, Outputs]) -> None:
+    found = _error(name, branches, lambda drift: drift.changes != ("weak_type",), strict=True)
+    if found.drifts:
+        warn(DriftWarning(str(found), found.drifts))
+
+
 def _join(values: list[Value], strict: bool) -> LeafType | None:
     # The shape and sharding come from a computed value if possible, and the highest rank wins.
     ordered = sorted(values, key=lambda v: (v.literal is not None, -len(v.type.shape)))
@@ -157,7 +165,8 @@ def _join(values: list[Value], strict: bool) -> LeafType | None:
         return None
     ordered.insert(0, ordered.pop(shapes.index(shape)))
     target = functools.reduce(join_varying, (v.type for v in values), join_dtypes(ordered))
-    if any(refusal(target, value.type) for value in values):
+    types = [value.type for value in values]
+    if mixes_flag_and_integer(types) or any(refusal(target, own) for own in types):
         return None
     plain = [dataclasses.replace(value.type, weak_type=target.weak_type) for value in values]
     return None if strict and any(differ(target, own) for own in plain) else target
@@ -208,6 +217,10 @@ def _remedy(drift: Drift, strict: bool) -> str:
         return "return the same object from each branch, or make it an array"
     if "shape" in drift.changes:
         return "pad or broadcast them to one shape. Only a literal is broadcast for you"
+    if is_flag_and_integer(drift):
+        return (
+            "return a boolean from each branch, or an integer from each, as ~ differs for the two"
+        )
     if strict:
-        return 'give them one type, or let on_drift="widen" join them'
+        return 'give them one type on those lines. The default, on_drift="widen", joins them'
     return "give them one type (for keys, see jax.random.key_data and wrap_key_data)"

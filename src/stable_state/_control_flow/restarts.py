@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import jax
 
-from .._pytrees.types import DType, LeafType
+from .._pytrees.types import LeafType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +27,9 @@ class Unsettled:
 
     Attributes:
         targets: The types that the initial carry needs, by position.
-        totals: The leaves to sum in float32, with the dtypes to return them in.
     """
 
     targets: tuple[tuple[int, LeafType], ...]
-    totals: tuple[tuple[int, DType], ...] = ()
 
     def __post_init__(self) -> None:
         requests = _requests.get()
@@ -39,7 +37,7 @@ class Unsettled:
             requests.append(self)
 
 
-jax.tree_util.register_dataclass(Unsettled, data_fields=[], meta_fields=["targets", "totals"])
+jax.tree_util.register_dataclass(Unsettled, data_fields=[], meta_fields=["targets"])
 
 _requests = contextvars.ContextVar[list[Unsettled] | None]("restart requests", default=None)
 

@@ -2,37 +2,41 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, SequenceKey
 from jaxtyping import PyTree
 
 from .._arguments import check_callable
-from .._casting.checks import check_casts
 from .._casting.leaves import widen
+from .._casting.placement import place_beside
 from .._messages.errors import DriftError, OutgrownStateError, Replay, drift_error, warn_precision
 from .._messages.formatting import join_truncated
 from .._pytrees.diff import Comparison, Drift, compare
 from .._pytrees.paths import by_path, names_of, none_paths, one_level, with_leaves
-from .._pytrees.rules import (
-    Value,
-    join_dtypes,
-    join_shapes,
-    join_varying,
-    only_strengthened,
-    promote_types,
-    python_zero,
-    refusal_of,
+from .._pytrees.rules import join_shapes, join_varying, python_zero, refusal_of
+from .._pytrees.types import (
+    FLOAT32,
+    Kind,
+    Leaf,
+    LeafType,
+    as_operand,
+    aval_of,
+    is_half,
+    is_python_scalar,
+    type_of,
 )
-from .._pytrees.types import FLOAT32, Kind, Leaf, LeafType, aval_of, is_half, type_of
 from .._steps.calling import Step, StepCall
+from .._steps.carried import ArgumentNumbers
+from .._tracing.graph import Graph
 from .._tracing.totals import totals_among
 from .._tracing.trace import Failure, Trace, try_trace
 from .._tracing.varying import letting_carry_vary
+from .guard import refused_by_default
+from .totals import trace_in_float32, warn_of_stalling
+from .widening import holding, note_widening, widened, wider_dtypes
 
 Carry = TypeVar("Carry")
 
@@ -40,29 +44,39 @@ Carry = TypeVar("Carry")
 _MOST_WIDENINGS = 12
 
 
-def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Carry:
-    """Widens `carry` as little as possible, until `step` returns it in the same types.
+def settle(
+    step: Step,
+    carry: Carry,
+    *args: PyTree,
+    has_aux: bool = False,
+    carry_argnums: ArgumentNumbers = None,
+) -> Carry:
+    """Widens `carry` as little as possible, until `step` no longer makes it wider.
 
     Dtypes, weak types, shapes and varying axes are widened. A `None` or a missing dict key that the
-    step fills becomes zeros. A Python scalar that the step only adds to becomes float32 rather than
-    half-precision, in which it would stall. The step is only traced, so nothing is computed.
+    step fills becomes zeros. A Python number that the step changes becomes an array, and is placed
+    on the devices of the other arrays, so that a jitted step compiles once. One that the step only
+    adds to becomes float32 rather than half-precision, in which it would stall. The step is only
+    traced, so nothing is computed.
 
     No value changes, unless the step turns a Python float into a dtype that is too narrow for it.
-    Then it is rounded, with a `PrecisionWarning`. A strongly typed leaf that the step resets to a
-    Python scalar is left as it is. Loops accept that, and under `jit`, `stabilize_step` prevents
-    the second trace.
+    Then it is rounded, with a `PrecisionWarning`. A leaf that the step returns in a narrower type,
+    or resets to a constant, is left as it is. Our loops and `stabilize_step` cast that back.
 
     Args:
         step: A function from `(carry, *args)` to the next carry.
         carry: The initial carry. Its leaves may be `ShapeDtypeStruct`s.
         *args: Example values for the other arguments of `step`.
         has_aux: Whether `step` returns `(carry, aux)`.
+        carry_argnums: The positions of the carried arguments, if there are several, as in
+            `explain`. They are returned as a tuple.
 
     Returns:
-        A carry with the same values, which any loop over `step` accepts without a cast.
+        A carry with the same values, which a loop over `step` does not have to widen.
 
     Raises:
-        DriftError: If the step narrows a leaf, removes one, or makes one grow without end.
+        DriftError: If the step removes a leaf, reduces its shape, makes it grow without end, or
+            mixes a boolean and an integer in it.
 
     Examples:
         >>> step = lambda c: {"n": c["n"] + jnp.float32(0.5), "last": c["n"]}
@@ -70,23 +84,29 @@ def settle(step: Step, carry: Carry, *args: PyTree, has_aux: bool = False) -> Ca
         {'last': Array(0., dtype=float32), 'n': Array(1., dtype=float32)}
     """
     check_callable("step", step)
+    call, start = StepCall.of(step, (carry, *args), {}, has_aux, carry_argnums)
     with letting_carry_vary():
-        template = _fixed_point(StepCall(step, args, {}, has_aux).on(carry))
-    given = by_path(carry)
+        template, traced = _fixed_point(call.on(start))
+    given = by_path(start)
     wanted = by_path(template)
-    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in given.values())
     targets = {
         position: type_of(wanted[keys])
         for position, (keys, leaf) in enumerate(given.items())
-        if wanted[keys] is not leaf
+        if wanted[keys] is not leaf and aval_of(wanted[keys])
     }
-    slots = {k: x if abstract else _zeros(x) for k, x in wanted.items() if k not in given}
-    return with_leaves(template, by_path(widened(carry, targets, check_values=True)) | slots)
+    leaves = wanted | by_path(widened(start, targets, check_values=True))
+    if not any(isinstance(x, jax.ShapeDtypeStruct) for x in given.values()):
+        leaves |= {keys: _zeros(x) for keys, x in wanted.items() if keys not in given}
+        numbers = [keys for keys in _changed_paths(traced) if is_python_scalar(leaves[keys])]
+        leaves |= {keys: jnp.asarray(as_operand(leaves[keys])) for keys in numbers}
+    settled = with_leaves(template, leaves)
+    return call.as_arguments(place_beside(settled, settled))
 
 
-def _fixed_point(call: Replay) -> PyTree:
-    """Returns the carry, with a `ShapeDtypeStruct` in place of each leaf that has to change."""
-    carry, *args = call.arguments
+def _fixed_point(call: Replay) -> tuple[PyTree, Trace]:
+    """Returns the carry with a `ShapeDtypeStruct` for each leaf that changes, and its trace."""
+    start, *args = call.arguments
+    carry = start
     given = by_path(carry)
     nodes = {keys[:i] for keys in (*given, *none_paths(carry), ()) for i in range(len(keys) + 1)}
     types = {keys: type_of(leaf) for keys, leaf in given.items() if aval_of(leaf)}
@@ -95,13 +115,16 @@ def _fixed_point(call: Replay) -> PyTree:
     while True:
         traced = try_trace(call.step, carry, *args)
         if isinstance(traced, Failure):
+            if not isinstance(traced.error, OutgrownStateError):
+                note_widening(traced.error, start, carry)
+                raise traced.error
             carry = _with_room_for(traced.error, carry, widenings)
             continue
-        comparison = compare(carry, traced.result, "carry")
+        comparison = compare(carry, traced.result, call.names[0])
         drifts = comparison.drifts()
         replay = call._replace(arguments=(carry, *args))
-        targets = {} if comparison.mismatches else _targets(comparison, traced, given)
-        left = [drift for drift in drifts if not only_strengthened(drift.after, drift.before)]
+        targets = {} if comparison.mismatches else _targets(comparison, replay, traced, given)
+        rounded = [drift for drift in drifts if _to_half(drift) and drift.keys in weak_floats]
         if comparison.mismatches:
             broken = [drift for drift in drifts if drift.is_structural]
             if any(drift.before not in ("None", "absent") for drift in broken):
@@ -111,31 +134,40 @@ def _fixed_point(call: Replay) -> PyTree:
         elif targets:
             grown = set(targets)
             carry = with_leaves(carry, {keys: t.struct() for keys, t in targets.items()})
-        elif left:
-            # If the step insists on a dtype too narrow for a Python float, it is rounded after all.
-            rounded = [d for d in left if _to_half(d) and d.keys in weak_floats]
-            if not rounded:
-                raise _never_settles(left, replay)
+        elif rounded:  # The step insists on a dtype that is too narrow for a Python float.
             _warn_of_rounded_start(rounded)
             grown = {drift.keys for drift in rounded}
             weak_floats -= grown
             carry = with_leaves(carry, {keys: traced.leaves[keys] for keys in grown})
-        else:  # Every loop accepts a leaf that is merely reset to a Python scalar.
-            return carry
+        else:
+            if refused := refused_by_default(comparison, traced):
+                raise _never_settles(refused, replay)
+            return carry, traced
         widenings.update(grown)
         if max(widenings.values()) > _MOST_WIDENINGS:
             raise _never_settles(drifts, replay)
 
 
+def _changed_paths(traced: Trace) -> list[KeyPath]:
+    """Returns the leaves of the carry that the step does not return as they came."""
+    graph = Graph(traced.jaxpr)
+    inputs = dict(zip(graph.inputs, traced.input_paths, strict=True))
+    changed = []
+    for keys, node in zip(traced.output_paths, graph.outputs, strict=True):
+        while not node.equations and len(node.inputs) == 1:
+            node = node.inputs[0]
+        if inputs.get(node) != (SequenceKey(0), *keys):
+            changed.append(keys)
+    return changed
+
+
 def _with_room_for(
-    error: Exception, carry: PyTree, widenings: collections.Counter[KeyPath]
+    error: OutgrownStateError, carry: PyTree, widenings: collections.Counter[KeyPath]
 ) -> PyTree:
-    """Widens the state of an optimizer that has outgrown it. Any other error is raised again.
+    """Widens the state of an optimizer that has outgrown it.
 
     The error does not say where the state is in the carry, so it is found by its paths and shapes.
     """
-    if not isinstance(error, OutgrownStateError):
-        raise error
 
     def form(tree: PyTree) -> object:
         leaves = jax.tree.leaves_with_path(tree)
@@ -161,12 +193,15 @@ def _with_room_for(
 
 
 def _targets(
-    comparison: Comparison, traced: Trace, given: dict[KeyPath, Leaf]
+    comparison: Comparison, replay: Replay, traced: Trace, given: dict[KeyPath, Leaf]
 ) -> dict[KeyPath, LeafType]:
     wider = wider_dtypes(comparison, traced.literals)
     changed = zip(comparison.changes, comparison.drifts(), strict=True)
     narrowed = [d.keys for c, d in changed if c.before.weak_type and is_half(c.after.dtype)]
     totals = totals_among(traced, narrowed)
+    if totals and isinstance(trace_in_float32(replay, totals), Failure):
+        warn_of_stalling(totals)
+        totals = []
     targets = {}
     for (position, before, after), drift in zip(
         comparison.changes, comparison.drifts(), strict=True
@@ -212,7 +247,8 @@ def _last_among(nodes: set[KeyPath], keys: KeyPath) -> KeyPath:
 
 
 def _never_settles(drifts: list[Drift], replay: Replay) -> DriftError:
-    return drift_error("the carry never settles: after every widening it still", drifts, replay)
+    subject = "the carry never settles: after every widening it still"
+    return drift_error(subject, drifts, replay, reach="line")
 
 
 def _zeros(struct: Leaf) -> Leaf:
@@ -222,42 +258,3 @@ def _zeros(struct: Leaf) -> Leaf:
     if target.kind == Kind.OPAQUE:
         return widen(jnp.zeros(target.shape, target.dtype), target)
     return widen(jnp.asarray(python_zero(target.kind)), target)
-
-
-Literals = Callable[[], Mapping[KeyPath, np.ndarray]]  # Finding them can take a trace.
-
-
-def wider_dtypes(comparison: Comparison, literals: Literals) -> dict[int, LeafType]:
-    """Returns a new type, by position, for each leaf that is too narrow for what the step returned.
-
-    If any weak leaf is promoted, only those are returned. Whatever is computed from a weak leaf may
-    get another dtype on the next pass, so it is too early to widen that.
-    """
-    changes = [c for c in comparison.changes if c.before.dtype != c.after.dtype]
-    wider = {
-        position: promote_types(before, after)
-        for position, before, after in changes
-        if before.weak_type and promote_types(before, after) != before
-    }
-    if wider:
-        return wider
-    known = literals() if any(c.after.weak_type for c in changes) else {}
-    for (position, before, after), drift in zip(changes, comparison.drifts(changes), strict=True):
-        target = join_dtypes([Value(before), Value(after, known.get(drift.keys))])
-        if target.dtype != before.dtype:
-            wider[position] = target
-    return wider
-
-
-def holding(target: LeafType, initial: Leaf) -> LeafType:
-    """Returns `target`, or a wider type if `target` cannot hold the initial value."""
-    value = Value.of(initial)
-    return target if value.fits(target.dtype) else join_dtypes([Value(target), value])
-
-
-def widened(carry: PyTree, targets: Mapping[int, LeafType], check_values: bool | None) -> PyTree:
-    """Casts the leaves to their targets, which are given by position."""
-    leaves, treedef = jax.tree.flatten(carry)
-    leaves = [widen(x, targets[i]) if i in targets else x for i, x in enumerate(leaves)]
-    wider = treedef.unflatten(leaves)
-    return check_casts(carry, wider, "carry", check_values)

@@ -1,4 +1,4 @@
-"""Noticing when a call compiles, and running a step to see whether it compiles twice."""
+"""Noticing when a call compiles, and which change in its arguments explains that."""
 
 import contextvars
 import functools
@@ -11,12 +11,11 @@ import jax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._casting.placement import Placement, copy_of, moved, placements
+from .._casting.placement import Placement, moved, placements
 from .._compat import compiles_other_programs, is_compile_event
-from .._pytrees.diff import Drift, compare
-from .._pytrees.types import is_concrete
-from .._steps.calling import StepCall
-from .._steps.packing import pack, setting_positions, unpack
+from .._pytrees.diff import Drift, compare, describe
+from .._pytrees.paths import by_path
+from .._pytrees.types import Leaf, is_python_scalar
 from .._tracing.trace import abstract
 
 T = TypeVar("T")
@@ -54,28 +53,18 @@ def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
 
 
 class Signature(NamedTuple):
-    """The types and placement of a tree's arrays, without the arrays themselves."""
+    """The types and placement of a tree's arrays. Only Python numbers keep their values."""
 
     types: PyTree
     places: dict[KeyPath, Placement]
 
     @classmethod
     def of(cls, tree: PyTree) -> "Signature":
-        return cls(jax.tree.map(abstract, tree), placements(tree))
+        return cls(jax.tree.map(type_or_number, tree), placements(tree))
 
 
-class Recompile(NamedTuple):
-    """A step that compiled again.
-
-    Attributes:
-        step: Its number, counted from 1.
-        drifts: What the previous step changed.
-        carry: The types that the previous step was given.
-    """
-
-    step: int
-    drifts: list[Drift]
-    carry: PyTree
+def type_or_number(leaf: Leaf) -> Leaf:
+    return leaf if is_python_scalar(leaf) else abstract(leaf)
 
 
 def changes(old: Signature, new: Signature, root: str, *, compiled: bool) -> list[Drift]:
@@ -91,66 +80,11 @@ def changes(old: Signature, new: Signature, root: str, *, compiled: bool) -> lis
     return drifts + [drift for drift in moves if drift.keys not in typed]
 
 
-def find_recompile(call: StepCall, carry: PyTree, steps: int) -> Recompile | None:
-    """Runs the step on its own output, and returns the first step that compiles again."""
-    # A step that is already jitted runs as it is, with its own shardings and donation.
-    ahead_of_time = is_compiled(call.step)
-    jitted = ahead_of_time or hasattr(call.step, "lower")
-    run = _on_copies(call) if jitted else _jit(call, carry)
-    if jitted:
-        carry = _copy(carry)
-    old = new = Signature.of(carry)
-    for number in range(1, steps + 1):
-        # A step that was compiled ahead of time would raise on other types, and not recompile.
-        drifts = changes(old, new, "carry", compiled=False) if ahead_of_time else []
-        if drifts:
-            return Recompile(number, drifts, old.types)
-        compilations = []
-        with jax.disable_jit(False):
-            carry = listening(lambda: compilations.append(1), run(carry))  # noqa: B023
-        if number == 1 and _unlike(new.types, carry):  # The result is no carry at all.
-            return Recompile(2, compare(new.types, carry, "carry").drifts(), new.types)
-        if number > 1 and (compilations or jitted):
-            drifts = changes(old, new, "carry", compiled=bool(compilations))
-            # An earlier call may have left the second program in a jitted step's cache.
-            if compilations or drifts:
-                return Recompile(number, drifts, old.types)
-        old = new
-        new = Signature.of(carry)
-    return None
-
-
-def _unlike(carry: PyTree, result: PyTree) -> bool:
-    return jax.tree.structure(carry) != jax.tree.structure(result)
-
-
-def is_compiled(step: object) -> bool:
-    """Whether `step` was compiled ahead of time, by JAX or by Equinox."""
-    return isinstance(getattr(step, "compiled", step), jax.stages.Compiled)
-
-
-# It copies the arguments and returns the call, so that compiling the copy is not counted.
-Prepare = Callable[[PyTree], Callable[[], PyTree]]
-
-
-def _on_copies(call: StepCall) -> Prepare:
-    def prepare(carry: PyTree) -> Callable[[], PyTree]:
-        args, kwargs = _copy((call.args, dict(call.kwargs)))
-        return lambda: StepCall(call.step, args, kwargs, call.has_aux)(carry)[0]
-
-    return prepare
-
-
-def _jit(call: StepCall, carry: PyTree) -> Prepare:
-    """Makes a new `jit` of the step, with an empty cache. It accepts leaves that are not arrays."""
-    advance, (_, *args), _ = call.on(carry)
-
-    def packed(tree: PyTree) -> PyTree:
-        return pack(tree, settings=setting_positions(tree))
-
-    compiled = jax.jit(lambda carry, args: packed(advance(unpack(carry), *unpack(args))))
-    return lambda carry: lambda: unpack(compiled(packed(carry), packed(args)))
-
-
-def _copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: copy_of(x) if is_concrete(x) else x, tree)
+def changed_numbers(old: Signature, new: Signature, root: str) -> list[Drift]:
+    """Lists the Python numbers that changed, or became arrays. That matters if they are static."""
+    after = by_path(new.types)
+    return [
+        Drift(keys, repr(x), repr(y) if is_python_scalar(y) else describe(y), ("static",), root)
+        for keys, x in by_path(old.types).items()
+        if is_python_scalar(x) and not (is_python_scalar(y := after.get(keys, x)) and x == y)
+    ]

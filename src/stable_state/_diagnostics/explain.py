@@ -2,17 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
-from typing import NamedTuple
 
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
 from .._arguments import check_callable
-from .._messages.errors import DriftError, Replay, with_causes
+from .._messages.errors import Replay, with_causes
 from .._messages.formatting import (
     MOST_LISTED,
-    SUM_IN_FLOAT32,
     WATCH,
     Record,
     block,
@@ -24,36 +21,16 @@ from .._messages.formatting import (
     leaf_line,
     site_lines,
 )
-from .._messages.sites import Site, refused_call
+from .._messages.remedies import SUM_IN_FLOAT32
 from .._pytrees.diff import Drift, compare
 from .._pytrees.types import dtype_of, is_half
 from .._steps.calling import Step, StepCall
+from .._steps.carried import ArgumentNumbers
 from .._tracing.totals import totals_among
 from .._tracing.trace import Failure, Trace, try_trace
+from .refused import RefusedCall, explain_refusal
 
 _LEAVES_PER_FINDING = 3
-
-
-class RefusedCall(NamedTuple):
-    """A `lax` loop or branch inside the step that raised. `reason` is JAX's own message."""
-
-    function: str
-    site: Site
-    reason: str
-
-    @property
-    def remedy(self) -> str:
-        if self.site.user_line and "optax" in PurePath(self.site.line.file).parts:
-            return "wrap the optimizer in stable_state.stabilize(tx)"
-        return f"use stable_state.{self.function}(...) in its place, or fix the line"
-
-    @property
-    def headline(self) -> str:
-        return f"jax.lax.{self.function} refuses the types that it is given inside the step"
-
-    def __str__(self) -> str:
-        lines = [*site_lines("raised", self.site), "", *self.reason.splitlines(), "", self.remedy]
-        return "\n".join([self.headline, "", *(f"  {line}".rstrip() for line in lines)])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,8 +39,8 @@ class Explanation:
 
     Attributes:
         records: One for each leaf that drifts, with `.drift`, `.cause`, `.remedy` and `.step`.
-        refused: If a `lax` call inside the step raised, its `.function`, `.site`, `.reason` and
-            `.remedy`. Otherwise `None`.
+        refused: If a loop or a branch inside the step raised, its `.function`, `.site`, `.reason`
+            and `.remedy`. Otherwise `None`.
         totals: The paths of the half-precision leaves that the step only adds to. They keep their
             types, but may stall.
     """
@@ -74,8 +51,8 @@ class Explanation:
 
     @property
     def drifts(self) -> tuple[Drift, ...]:
-        """The `Drift` of each record."""
-        return tuple(record.drift for record in self.records)
+        """The `Drift` of each record, or those that a loop inside the step refuses."""
+        return self.refused.drifts if self.refused else tuple(x.drift for x in self.records)
 
     @property
     def findings(self) -> list[list[Record]]:
@@ -129,7 +106,12 @@ class Explanation:
 
 
 def explain(
-    step: Step, carry: PyTree, *args: PyTree, has_aux: bool = False, **kwargs: PyTree
+    step: Step,
+    carry: PyTree,
+    *args: PyTree,
+    has_aux: bool = False,
+    carry_argnums: ArgumentNumbers = None,
+    **kwargs: PyTree,
 ) -> Explanation:
     """Reports each leaf of the carry whose type `step` changes, and the line that changes it.
 
@@ -138,8 +120,8 @@ def explain(
     A leaf is followed through `jit`, `cond`, loops, `checkpoint` and custom derivatives, and each
     line that converts it is listed. If that line is in a library, so is the line of yours that led
     there. If the leaf is replaced and no single line is responsible, the report says "source line
-    not found". If a `lax` loop or branch inside the step raises, it gives that call's line, JAX's
-    reason, and the replacement to use.
+    not found". If a loop or a branch inside the step refuses its types, in your code or in a
+    library, it names that loop's leaf and line, and says whether `stabilize_loops` repairs it.
 
     `DriftError` and the assertions show the same lines. To stay fast, a `DriftError` leaves them
     out for trees of more than 5,000 leaves. `explain` has no such limit.
@@ -149,6 +131,10 @@ def explain(
         carry: The initial carry.
         *args: The other arguments of `step`. They need not be arrays.
         has_aux: Whether `step` returns `(carry, aux)`.
+        carry_argnums: The positions of the carried arguments, for a step such as
+            `step(model, opt_state, x)`. They must come back in that order at the start of its
+            result, and the rest is ignored. A Flax NNX object is changed in place, and need not
+            come back. Your own objects are not changed.
         **kwargs: The keyword arguments of `step`.
 
     Returns:
@@ -165,7 +151,8 @@ def explain(
         'x'
     """
     check_callable("step", step)
-    return two_steps(StepCall(step, args, kwargs, has_aux).on(carry))
+    call, carry = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
+    return two_steps(call.on(carry))
 
 
 def two_steps(
@@ -175,42 +162,35 @@ def two_steps(
     step, (carry, *args), names = call
     first = try_trace(step, carry, *args)
     if isinstance(first, Failure):
-        return _of_failure(first)
-    records = _records(first, 1, set(), names, most_blamed)
+        return Explanation((), explain_refusal(first.error, call))
+    records = _records(first, 1, set(), call, most_blamed)
     totals = totals_among(first, [k for k, x in first.leaves.items() if is_half(dtype_of(x))])
     records = [record._replace(is_total=record.drift.keys in totals) for record in records]
-    second = try_trace(step, first.result, *(args if second_args is None else second_args))
+    call = call._replace(arguments=(first.result, *(args if second_args is None else second_args)))
+    second = try_trace(step, *call.arguments)
     if isinstance(second, Failure):
         # If the step cannot even take its own output, the records say why.
-        return Explanation(tuple(records)) if records else _of_failure(second)
+        return Explanation(tuple(records), None if records else explain_refusal(second.error, call))
     known = {record.drift.keys for record in records}
     steady = tuple(names[0] + keystr(keys) for keys in totals if keys not in known)
-    return Explanation((*records, *_records(second, 2, known, names, most_blamed)), totals=steady)
+    return Explanation((*records, *_records(second, 2, known, call, most_blamed)), totals=steady)
 
 
 def watch_hint(records: Sequence[Record]) -> list[str]:
     """Suggests `watch` if the function seems to return something other than a carry."""
     drifts = (record.drift for record in records if record.drift.root == "carry")
     unlike = any(
-        ("structure" in d.changes and len(d.keys) < 2 and d.before != "None")
+        ("structure" in d.changes and len(d.keys) < 2 and d.before not in ("None", "absent"))
         or ("shape" in d.changes and not d.keys)
         for d in drifts
     )
     return [f"Note that {WATCH}."] if unlike else []
 
 
-def _of_failure(failure: Failure) -> Explanation:
-    error = failure.error
-    found = None if isinstance(error, DriftError) else refused_call(error)
-    if found is None:
-        raise error
-    return Explanation((), RefusedCall(*found, str(error)))
-
-
 def _records(
-    traced: Trace, step: int, known: set[KeyPath], names: Sequence[str], most_blamed: int | None
+    traced: Trace, step: int, known: set[KeyPath], call: Replay, most_blamed: int | None
 ) -> list[Record]:
-    drifts = compare(traced.arguments[0], traced.result, names[0]).drifts()
+    drifts = compare(traced.arguments[0], traced.result, call.names[0]).drifts()
     records = [Record(drift, step=step) for drift in drifts if drift.keys not in known]
-    blamed = with_causes(records[:most_blamed], traced, names)
+    blamed = with_causes(records[:most_blamed], call, traced)
     return blamed + records[len(blamed) :]

@@ -10,17 +10,17 @@ from jax.core import Tracer
 from jax.tree_util import DictKey, KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._casting.placement import placement
+from .._casting.placement import placements
 from .._compat import recompiles_with_profiles
 from .._messages.causes import Cause, Operand, find_causes
 from .._messages.errors import changed_in
-from .._messages.formatting import MOST_LISTED, Record, cause_lines, shorten
+from .._messages.formatting import MOST_LISTED, Record, cause_lines, shorten, spell_change
 from .._pytrees.diff import Drift
 from .._pytrees.paths import by_path, key_name, with_leaves
-from .._pytrees.types import Leaf, is_concrete, is_python_scalar
+from .._pytrees.types import Leaf, is_concrete
 from .._steps.calling import positional_names, snapshot
-from .._tracing.trace import Failure, Trace, abstract, attempt, try_trace
-from .compilations import Signature, changes
+from .._tracing.trace import Failure, Trace, attempt, try_trace
+from .compilations import Signature, changed_numbers, changes, type_or_number
 
 Function = Callable[..., PyTree]
 References = Sequence[weakref.ref[jax.Array] | None]
@@ -44,10 +44,9 @@ class Arguments:
         named = dict(zip(names, args, strict=True)) | kwargs
         leaves = by_path(named)
         arrays = {keys: x for keys, x in leaves.items() if is_concrete(x)}
-        placed = {k: x for k, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)} | arrays
         types = {name: _types(argument) for name, argument in named.items()}
         return cls(
-            Signature(types, {keys: placement(x) for keys, x in placed.items()}),
+            Signature(types, placements(named)),
             {keys: weakref.ref(x) for keys, x in arrays.items()},
             lambda tree: (tuple(tree[n] for n in names), {k: tree[k] for k in keywords}),
             any(isinstance(leaf, Tracer) for leaf in leaves.values()),
@@ -130,22 +129,13 @@ def explain_recompile(
 def _drifts(function: Function, old: Arguments, new: Arguments) -> list[Drift]:
     """Lists what changed. A scalar's value counts if it is static, or if nothing else changed."""
     drifts = changes(old.signature, new.signature, "", compiled=False)
-    before = by_path(old.signature.types)
     typed = {drift.keys for drift in drifts}
-    values = [
-        Drift(keys, repr(before[keys]), repr(x), ("static",))
-        for keys, x in by_path(new.signature.types).items()
-        if keys not in typed
-        and is_python_scalar(x)
-        and is_python_scalar(before.get(keys))
-        and x != before[keys]
-    ]
+    values = [d for d in changed_numbers(old.signature, new.signature, "") if d.keys not in typed]
     static = [d for d in values if isinstance(new.trace(function, [d.keys], lambda _: ()), Failure)]
     if drifts or static:
         return drifts + static
-    if values:
-        return values
-    return changes(old.signature, new.signature, "", compiled=True)
+    moves = changes(old.signature, new.signature, "", compiled=True)
+    return [d for d in values if d.keys not in {move.keys for move in moves}] or moves
 
 
 def _own_outputs(
@@ -209,15 +199,14 @@ def _block(record: Record) -> str:
             "pass it with the same type and placement each time, as stable_state.cast_like gives"
         ]
     line = f"{shorten(drift.path, 2000)}   {drift.before} -> {drift.after}"
-    words = {"static": "static value"}
-    aspects = ", ".join(words.get(change, change.replace("_", " ")) for change in drift.changes)
+    aspects = ", ".join(spell_change(change) for change in drift.changes)
     return "\n".join([f"  {line}   ({aspects})", *(f"      {note}" for note in notes)])
 
 
 def _types(argument: PyTree) -> PyTree:
     """Returns the argument's types. A container that accepts only arrays becomes a dict."""
     items, treedef = jax.tree.flatten_with_path(argument)
-    leaves = {keys: x if is_python_scalar(x) else abstract(x) for keys, x in items}
+    leaves = {keys: type_or_number(x) for keys, x in items}
     types = attempt(lambda: treedef.unflatten(leaves.values()))
     return {keystr(k): x for k, x in leaves.items()} if isinstance(types, Failure) else types
 

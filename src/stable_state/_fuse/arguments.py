@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from .._compat import flax_nnx
 from .._pytrees.partition import partition
 from .._pytrees.paths import one_level
-from .._steps.calling import is_nnx_object
+from .._steps.nnx_objects import is_nnx_object
 from .._steps.packing import is_mutable_dataclass
 from .._steps.statics import contents_of, has_contents, set_contents
 

@@ -12,17 +12,20 @@ from .._casting.enforce import OnDrift, enforce, is_refused, made_strong, report
 from .._casting.placement import in_memory_spaces, on_device, shard_like_parameters, vary_beside
 from .._messages.errors import DriftError, OutgrownStateError, drift_error
 from .._pytrees.diff import Change, Choose, Comparison, compare, compare_dtypes
-from .._pytrees.paths import counterparts
+from .._pytrees.paths import by_names, counterparts
 from .._pytrees.rules import is_coarse, join_varying
 from .._pytrees.types import (
     FLOAT16,
     DType,
+    Kind,
+    Leaf,
     LeafType,
     Optimizer,
     default_float,
     dtype_of,
     is_half,
     is_narrower,
+    kind_of,
     offloaded,
 )
 from .._tracing.trace import abstract
@@ -40,6 +43,10 @@ _WOULD_STALL = (
     "This leaf is narrower than the weights, and a running average would stall if it were cast "
     "back on every step. Pass state_dtype=jnp.float32 or jnp.bfloat16 to stabilize. If the state "
     "was made for other weights, use state = stable_state.convert_state(state, tx.init(params))."
+)
+_COMPLEX_RATES = (
+    "optax.inject_hyperparams has made the hyperparameters complex, as some of the weights are. "
+    "Pass it hyperparam_dtype=jnp.float32."
 )
 
 
@@ -75,6 +82,7 @@ class KeepTypes:
         non_floats = NonFloats(grads, params, state)
         call = Call(self.tx, non_floats.grads, state, non_floats.params, args, extra, non_floats)
         (updates, new_state), accepted = self._run(call)
+        updates = _real_for_real_gradients(updates, call)
 
         of_state = compare(state, new_state, "state")
         wanted = self.dtypes_of_updates(updates, call.grads, call.params)
@@ -126,6 +134,8 @@ class KeepTypes:
         except DriftError as error:
             if not is_refused(state):
                 raise
+            if _has_complex_hyperparameters(call.state):
+                raise DriftError(f"{error}\n\n{_COMPLEX_RATES}", error.drifts) from None
             before, after = jax.tree.map(abstract, (call.state, state.tree))
             raise OutgrownStateError(error, before, after) from None
 
@@ -134,6 +144,29 @@ class KeepTypes:
             if rounded and accepted is call:
                 raise drift_error(_SUBJECT, state.drifts(rounded), replay, advice=_WOULD_STALL)
         return enforce([state, updates], _SUBJECT, check_values=self.check_values)
+
+
+def _real_for_real_gradients(updates: PyTree, call: Call) -> PyTree:
+    """Makes an update real again if it is complex only because another leaf is.
+
+    `optax.flatten` joins real and complex leaves in one array. `apply_updates` does the same cast.
+    """
+    if not any(_is_complex(grad) for grad in jax.tree.leaves(call.grads)):
+        return updates
+    leaves, treedef = jax.tree.flatten(updates)
+    rows = zip(leaves, *(counterparts(updates, x) for x in (call.grads, call.params)), strict=True)
+    return treedef.unflatten(
+        update.real if _is_complex(update) and not any(map(_is_complex, own)) else update
+        for update, *own in rows
+    )
+
+
+def _is_complex(leaf: Leaf) -> bool:
+    return kind_of(dtype_of(leaf)) == Kind.COMPLEX
+
+
+def _has_complex_hyperparameters(state: PyTree) -> bool:
+    return any("hyperparams" in names and _is_complex(x) for names, x in by_names(state).items())
 
 
 def _allowing_moves(state: Comparison, memory_spaces: dict[int, str]) -> Comparison:

@@ -6,10 +6,10 @@ from jaxtyping import PyTree
 
 from .._casting.placement import replicated_shardings, shard_like_parameters, vary_beside
 from .._formats.fields import Format, Place, field_name, with_places
-from .._formats.origins import Origin, with_origin
 from .._formats.rounding import Key, noise_from, start_noise
 from .._formats.storage import encode_new, wrap
 from .._formats.weights import zero_residuals
+from .._formats.whole_size import with_whole_size
 from .._messages.errors import warn_precision
 from .._messages.formatting import spell_paths
 from .._pytrees.partition import partition
@@ -42,10 +42,7 @@ def fresh_state(
         residuals = shard_like_parameters(vary_beside(residuals, floats), floats)
     state = wrap(plan.wrapper, stored, noise, residuals)
     state = state._replace(inner=shard_like_parameters(state.inner, floats))
-    origin = Origin.of(plan.model)
-    return with_origin(
-        state, origin._replace(shapes=frozenset()) if types_show_shards() else origin
-    )
+    return state if types_show_shards() else with_whole_size(state)
 
 
 def _stored_state(inner: Optimizer, parts: Parts, plan: Plan, params: PyTree) -> PyTree:

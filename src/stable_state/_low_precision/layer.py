@@ -1,7 +1,7 @@
 """Decodes the state, promotes, calls the optimizer, rounds onto the weights, and encodes again."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,9 @@ from .._casting.placement import in_memory_spaces, on_device
 from .._formats.eight_bit import ShardAxes, decode
 from .._formats.exponents import Groups, Headers, next_headers
 from .._formats.fields import Place, with_places
-from .._formats.origins import origin_of
 from .._formats.rounding import Key, Noise, Stream, next_noise, streams
 from .._formats.small_arrays import map_small_arrays
-from .._formats.states import Wrapper, residuals_of
+from .._formats.states import EightBitState, PrecisionState, Wrapper, residuals_of
 from .._formats.storage import (
     Stored,
     coded_leaves,
@@ -41,14 +40,14 @@ from .._pytrees.types import (
 )
 from .._wrapping.extra_args import adapt_extra_args
 from .fresh_state import fresh_state
-from .models import model_of, model_of_update, trained
+from .models import model_of, model_without_params, trained
 from .outer_stages import check_outer_stages
 from .placeholder import is_placeholder, wrapped_like_mapped_state
 from .plan import Plan, Planner
 from .promotion import in_dtypes_of_weights, showing_own_dtypes
 from .scheduling import one_parameter_at_a_time
 from .settings import Settings
-from .shards import shard_axes
+from .shards import shard_axes, with_formats_of
 from .state_check import check_formats, check_wrapper
 
 Result = tuple[PyTree, optax.OptState]
@@ -142,8 +141,7 @@ class LowPrecision:
         new = _encoded(new, stored, narrow, drawn)
         if noise is not None:
             if headers is not None:
-                axes = shard_axes(stored, origin_of(state), trained(grads, params))
-                headers = _advanced(headers, new, noise, axes)
+                headers = _next_headers(headers, new, noise, shard_axes(state, stored))
             new = wrap(type(state), new, next_noise(noise), residuals, headers)
         return updates, in_memory_spaces(new, memory_spaces)
 
@@ -159,15 +157,15 @@ class LowPrecision:
             return Plan({})
 
         weights = trained(grads, params)
-        model = model_of_update(self.settings, weights, state, are_gradients=params is None)
-        plan = self._planner.plan(weights, model)
-        if plan.protected and params is None:
-            names = spell_leaves("params", grads, plan.protected)
-            raise ValueError(
-                f"the steps of the half-precision weights {names} would "
-                "round away unless stabilize rounds them onto the weights, so it needs them: call "
-                'update(grads, state, params). To accept the loss, pass weights="nearest"'
-            )
+        if params is None:
+            plan = self._planner.plan(grads, model_without_params(self.settings, grads, state))
+            may_be_protected = isinstance(state, PrecisionState | EightBitState)
+            if plan.protected or (may_be_protected and self.settings.may_protect):
+                raise _needs_params(grads, plan.protected or plan.model)
+        else:
+            plan = self._planner.plan(weights, model_of(weights))
+        if callable(self.settings.store) and jax.sharding.get_abstract_mesh().manual_axes:
+            plan = with_formats_of(state, plan)
         check_wrapper(plan, self._planner.parts, state, weights)
         return plan
 
@@ -202,6 +200,15 @@ class LowPrecision:
         return recast(updates, choose)
 
 
+def _needs_params(grads: PyTree, names: Collection[Names]) -> ValueError:
+    return ValueError(
+        f"stabilize needs the weights. If {spell_leaves('params', grads, names)} are in half "
+        "precision, their steps round away unless it rounds them onto the weights. Call "
+        "update(grads, state, params). If all weights are float32, or to accept that loss, you can "
+        'pass weights="nearest" instead.'
+    )
+
+
 def _protected(tree: PyTree, plan: Plan) -> dict[Names, Leaf]:
     """Returns the leaves of `tree` that belong to protected weights."""
     return {names: leaf for names, leaf in by_names(tree).items() if names in plan.protected}
@@ -232,7 +239,7 @@ def _encoded(
     return treedef.unflatten(leaves)
 
 
-def _advanced(headers: Headers, stored: PyTree, noise: Noise, axes: ShardAxes) -> Headers:
+def _next_headers(headers: Headers, stored: PyTree, noise: Noise, axes: ShardAxes) -> Headers:
     places, coded = coded_leaves(stored)
     arrays = [leaf.codes for leaf in coded]
     return next_headers(headers, arrays, Groups.of(places, arrays), noise[..., 2], axes)

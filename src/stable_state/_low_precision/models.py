@@ -5,11 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._formats.fields import with_places
-from .._formats.origins import Model, origin_of
-from .._formats.states import EightBitState, PrecisionState, is_wrapper
+from .._formats.states import is_wrapper
 from .._formats.storage import is_in_nested_wrapper
-from .._messages.errors import DriftError
-from .._messages.formatting import spell_leaves
 from .._pytrees.paths import Names, by_ending, by_names, counterparts, names_of
 from .._pytrees.types import (
     FLOAT32,
@@ -20,7 +17,8 @@ from .._pytrees.types import (
     type_of,
 )
 from .settings import Settings
-from .state_check import CONVERT
+
+Model = dict[Names, jax.ShapeDtypeStruct]  # the float arrays among the parameters
 
 
 def model_of(params: PyTree) -> Model:
@@ -42,36 +40,17 @@ def trained(grads: PyTree, params: PyTree) -> PyTree:
     return treedef.unflatten(kept)
 
 
-def model_of_update(
-    settings: Settings, weights: PyTree, state: PyTree, *, are_gradients: bool
-) -> Model:
-    """Returns the whole parameters, though `update` may be given shards of them, or none."""
-    model = model_of(weights)
-    if are_gradients:
-        half = _half_weights(settings, weights, state, model)
-        model = {
-            names: x.update(dtype=half.get(names, FLOAT32 if is_half(x.dtype) else x.dtype))
-            for names, x in model.items()
-        }
-    origin = origin_of(state)
-    if origin is None or not jax.sharding.get_abstract_mesh().manual_axes:
-        return model
-    whole = dict(origin.shapes)
-    return {names: x.update(shape=whole.get(names, x.shape)) for names, x in model.items()}
+def model_without_params(settings: Settings, grads: PyTree, state: PyTree) -> Model:
+    """Returns the types of the parameters, as far as the gradients and the state show them."""
+    model = model_of(grads)
+    half = _half_weights(settings, state, model)
+    return {
+        names: x.update(dtype=half.get(names, FLOAT32 if is_half(x.dtype) else x.dtype))
+        for names, x in model.items()
+    }
 
 
-def _half_weights(
-    settings: Settings, grads: PyTree, state: PyTree, model: Model
-) -> dict[Names, DType]:
-    """Returns the dtypes of the half-precision weights, as far as the state shows them."""
-    if origin := origin_of(state):
-        return {names: jnp.dtype(dtype) for names, dtype in origin.half_dtypes}
-    if isinstance(state, PrecisionState | EightBitState) and settings.may_protect:
-        raise DriftError(
-            f"stabilize cannot tell whether {spell_leaves('params', grads, model)} are in half "
-            "precision, because this state does not say what it was made for. Call "
-            f"update(grads, state, params), or give the state what it lacks. {CONVERT}"
-        )
+def _half_weights(settings: Settings, state: PyTree, model: Model) -> dict[Names, DType]:
     if is_wrapper(state) or settings.narrows:
         return {}
 

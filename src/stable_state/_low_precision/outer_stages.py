@@ -12,6 +12,7 @@ understand is refused too.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from types import FrameType
 from typing import Any
 
 import jax
@@ -58,6 +59,10 @@ def check_outer_stages(
     """Raises if a wrapper around this call of `init` or `update` would spoil training."""
     # If another `stabilize` is tracing its later stages, it has the frames beyond that in hand.
     for wrapper, frame in optax_callers(inside=_keep_updates.__code__):
+        if "linesearch" in wrapper:  # It calls a loss, which has this optimizer inside it.
+            return
+        if not _is_optimizer(frame):
+            continue
         try:
             if wrapper == "flatten" and settings.may_protect:
                 _check_flatten(frame.f_locals, params)
@@ -71,6 +76,17 @@ def check_outer_stages(
                 f"stabilize cannot tell what the optax.{wrapper} around it does to {leaves}, as it "
                 f"does not know this version of optax. {_wrap_outermost(wrapper)}."
             ) from error
+
+
+def _is_optimizer(frame: FrameType) -> bool:
+    """Whether this frame runs an `init` or an `update`.
+
+    optax's other functions, such as `microbatch`, get a loss from the user, and never our updates.
+    """
+    code = frame.f_code
+    arguments = set(code.co_varnames[: code.co_argcount])
+    takes_updates = {"updates", "state"} <= arguments
+    return takes_updates or code.co_name in ("init", "init_fn", "update", "update_fn")
 
 
 def _wrap_outermost(wrapper: str) -> str:

@@ -10,7 +10,6 @@ from collections.abc import Hashable
 from jaxtyping import PyTree
 
 from .._formats.fields import Format
-from .._formats.origins import Model
 from .._formats.states import EightBitState, PrecisionState, StochasticState, Wrapper
 from .._messages.errors import DriftError, warn_precision
 from .._messages.formatting import join_truncated, spell_leaves, spell_paths
@@ -26,6 +25,7 @@ from .._pytrees.types import (
 )
 from .._wrapping.cache import PerOptimizer
 from .._wrapping.closures import Parts, parts_of
+from .models import Model
 from .probes import Probe
 from .promotion import Promotion
 from .selection import Selection

@@ -9,7 +9,6 @@ from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, PyTree
 
 from .._formats.fields import Place, is_misled_by_noise, with_places
-from .._formats.origins import Model
 from .._formats.storage import is_in_nested_wrapper
 from .._pytrees.paths import Names, containers, names_of
 from .._pytrees.types import Leaf, Optimizer, is_inexact
@@ -17,6 +16,7 @@ from .._tracing.graph import Graph
 from .._tracing.trace import Failure, Trace, try_trace
 from .._wrapping.closures import Parts
 from .._wrapping.parameters import default_grads
+from .models import Model
 from .promotion import Promotion, showing_own_dtypes
 from .selection import Preferences, Selection, select, weight_copies
 

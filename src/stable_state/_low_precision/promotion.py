@@ -8,7 +8,6 @@ from jaxtyping import PyTree
 
 from .._casting.enforce import promote, recast, same_form
 from .._formats.fields import Place, with_places
-from .._formats.origins import Model
 from .._formats.storage import is_in_nested_wrapper
 from .._pytrees.paths import Names, by_names, counterparts, names_of
 from .._pytrees.types import DType, Kind, Leaf, dtype_of, is_half, kind_of
@@ -16,6 +15,7 @@ from .._wrapping.closures import Parts
 from .._wrapping.extra_args import adapt_extra_args
 from .._wrapping.masks import showing_masks
 from .._wrapping.parameters import fast_weights
+from .models import Model
 
 
 class Promotion(NamedTuple):

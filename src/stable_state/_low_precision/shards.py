@@ -4,20 +4,24 @@ Shards have to agree on their array's exponent. Independent runs must not commun
 diverges would spoil the others, and runs that stop at different steps would hang.
 """
 
-import math
+import dataclasses
 from collections.abc import Sequence
 
 import jax
 from jaxtyping import Array, PyTree
 
+from .._casting.placement import on_device
 from .._formats.eight_bit import ShardAxes
-from .._formats.origins import Origin
+from .._formats.fields import NARROW_FORMATS, Format
 from .._formats.rounding import common_varying_axes
-from .._formats.storage import coded_leaves
+from .._formats.states import EightBitState, is_wrapper
+from .._formats.storage import coded_leaves, format_of, is_stored_leaf, unwrap
+from .._formats.whole_size import is_split
 from .._messages.errors import DriftError
 from .._messages.formatting import spell_paths
+from .._pytrees.paths import Names, by_ending, names_of
 from .._pytrees.types import type_of
-from .models import model_of
+from .plan import Plan
 from .state_check import CONVERT
 
 
@@ -28,13 +32,16 @@ def partly_sharded_axes(arrays: Sequence[Array]) -> ShardAxes:
 
 
 def types_show_shards() -> bool:
-    """Under `pmap` and `check_vma=False` nothing is marked as varying, not even an axis index."""
+    """Whether this is a `shard_map` that marks its shards as varying.
+
+    Under `pmap` and `check_vma=False` nothing is marked, not even an axis index.
+    """
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return bool(manual and type_of(jax.lax.axis_index(manual[0])).varying)
 
 
-def shard_axes(stored: PyTree, origin: Origin | None, params: PyTree) -> ShardAxes:
-    """Returns the axes over which the codes in `stored` are split. `params` has local shapes."""
+def shard_axes(state: EightBitState, stored: PyTree) -> ShardAxes:
+    """Returns the axes over which the codes of `state` are split. `stored` is its inner state."""
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
         return ()
@@ -44,15 +51,26 @@ def shard_axes(stored: PyTree, origin: Origin | None, params: PyTree) -> ShardAx
         return tuple(sorted(varying - type_of(coded[0].header).varying, key=str))
 
     axes = tuple(axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
-    whole = dict(origin.shapes if origin else ())
-    if axes and not whole:
+    if axes and is_split(state) is None:
         names = spell_paths("state.inner", [place.keys for place in places])
         raise DriftError(
             f"under pmap or check_vma=False, stabilize cannot tell whether {names} are shards or "
-            "whole arrays, because this state does not say what parameters it was made for. "
+            "whole arrays, because this state does not say how large it was when it was made. "
             f"{CONVERT}. Do that outside the map, with the whole parameters."
         )
-    is_split = any(
-        math.prod(whole.get(k, ())) > x.size for k, x in model_of(params).items() if k in whole
-    )
-    return axes if is_split else ()
+    return axes if is_split(state) else ()
+
+
+def with_formats_of(state: PyTree, plan: Plan) -> Plan:
+    """Takes the formats from the state. A `store` function may go by sizes that no shard shows."""
+    if not is_wrapper(state):
+        return plan
+    leaves = jax.tree.leaves_with_path(unwrap(on_device(state))[0], is_stored_leaf)
+    held = {names_of(keys): format_of(leaf) for keys, leaf in leaves}
+    frozen = dict.fromkeys(plan.promotion.frozen if plan.promotion else (), True)
+    formats: dict[Names, Format] = {
+        names: format
+        for names, format in held.items()
+        if format in NARROW_FORMATS and not by_ending(names, frozen)
+    }
+    return dataclasses.replace(plan, formats=formats, wrapper=type(state))

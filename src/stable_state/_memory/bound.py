@@ -9,7 +9,7 @@ from typing import Any
 from jaxtyping import PyTree
 
 from .._compat import flax_nnx
-from .._steps.calling import nnx_classes
+from .._steps.nnx_objects import nnx_classes
 
 _OUT_OF_REACH = (
     "this step changes Flax NNX objects that are not among its arguments, so memory cannot plan "

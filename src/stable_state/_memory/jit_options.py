@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr
 from jax.sharding import Sharding
 from jaxtyping import Array
 
-from .._compat import jit_p
+from .._compat import JITS, jit_p
 
 _Jitted = type(jax.jit(abs))
 
@@ -31,7 +31,7 @@ def options_of_jits(jaxpr: Jaxpr) -> JitOptions:
     keep_unused = False
     compiler_options = {}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("jit", "pjit"):
+        if eqn.primitive.name in JITS:
             keep_unused |= eqn.params["keep_unused"]
             compiler_options.update(eqn.params["compiler_options_kvs"])
             flags = zip(eqn.invars, eqn.params["donated_invars"], strict=True)

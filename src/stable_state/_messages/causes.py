@@ -68,21 +68,30 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
     # Every input also gets the last mark, so that only constants have no mark at all.
     graph.mark([[carry[d.keys]] if d.keys in carry else [] for d in drifts] + [graph.inputs])
     search = _Search(named)
-    return [
-        search.cause(outputs[drift.keys], 1 << bit, _wrong_as(drift))
-        if drift.keys in outputs and drift.keys in carry
-        else Cause()
-        for bit, drift in enumerate(drifts)
-    ]
+
+    def cause(bit: int, drift: Drift) -> Cause:
+        if drift.is_structural:
+            made = (
+                _site_of_value(x) for k, x in outputs.items() if k[: len(drift.keys)] == drift.keys
+            )
+            site = next(made, None) if drift.before in ("None", "absent") else None
+            return Cause((site,) if site else (), replaced=True)
+        if drift.keys in outputs and drift.keys in carry:
+            return search.cause(outputs[drift.keys], 1 << bit, _wrong_as(drift))
+        return Cause()
+
+    return [cause(bit, drift) for bit, drift in enumerate(drifts)]
 
 
 def output_sites(traced: Trace) -> dict[KeyPath, Site | None]:
     """Returns the source line that computes each output."""
-    sites = {}
-    for keys, output in zip(traced.output_paths, Graph(traced.jaxpr).outputs, strict=True):
-        made = (node for node, _ in _walk_back(output, lambda _: True) if node.equations)
-        sites[keys] = next((site_of(node.equations) for node in made), None)
-    return sites
+    outputs = zip(traced.output_paths, Graph(traced.jaxpr).outputs, strict=True)
+    return {keys: _site_of_value(output) for keys, output in outputs}
+
+
+def _site_of_value(value: Node) -> Site | None:
+    made = (node for node, _ in _walk_back(value, lambda _: True) if node.equations)
+    return next((site_of(node.equations) for node in made), None)
 
 
 def _type(node: Node) -> LeafType:

@@ -1,5 +1,6 @@
 """Our error and warning classes, and the functions that build their messages."""
 
+import contextvars
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -7,15 +8,19 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from .._pytrees.diff import Drift
+from .._pytrees.diff import Drift, diff
 from .._pytrees.rules import refusal_of
-from .._tracing.trace import Trace, try_trace
+from .._tracing.trace import Failure, Trace, try_trace
 from .causes import Cause, find_causes
 from .formatting import MOST_LISTED, Record, count, listing
-from .sites import user_stacklevel
+from .remedies import Reach
+from .sites import site_of_return, user_stacklevel
 
 # Finding the source lines takes another trace, which is too slow for larger trees than this.
 _MOST_LEAVES_TO_RETRACE = 5_000
+
+# While `stabilize_loops` repairs a loop, messages must not advise `settle`, which cannot reach it.
+is_in_library_loop = contextvars.ContextVar("is in a library's loop", default=False)
 
 
 class DriftError(TypeError):
@@ -94,6 +99,17 @@ class Replay(NamedTuple):
         traced = try_trace(self.step, *self.arguments)
         return traced if isinstance(traced, Trace) else None
 
+    def stops_growing(self, traced: Trace) -> bool:
+        """Whether the shapes and the structure stay the same after a few more steps."""
+        for _ in range(3):
+            again = try_trace(self.step, traced.result, *self.arguments[1:])
+            if isinstance(again, Failure):
+                return False
+            if not any(_changes_form(drift) for drift in diff(traced.result, again.result)):
+                return True
+            traced = again
+        return False
+
 
 def drift_error(
     subject: str,
@@ -101,18 +117,25 @@ def drift_error(
     replay: Replay | None = None,
     hint: str = "",
     advice: str = "",
+    reach: Reach = "start",
 ) -> DriftError:
     """Builds an error that lists the drifts, starting with those that no cast can repair."""
     ordered = sorted(drifts, key=lambda drift: refusal_of(drift) is None)
-    return DriftError(drift_message(subject, ordered, replay, hint, advice), ordered)
+    return DriftError(drift_message(subject, ordered, replay, hint, advice, reach), ordered)
 
 
 def drift_message(
-    subject: str, drifts: Sequence[Drift], replay: Replay | None, hint: str, advice: str = ""
+    subject: str,
+    drifts: Sequence[Drift],
+    replay: Replay | None,
+    hint: str,
+    advice: str = "",
+    reach: Reach = "start",
 ) -> str:
-    records = [Record(drift) for drift in drifts[:MOST_LISTED]]
+    reach = "line" if is_in_library_loop.get() else reach
+    records = [Record(drift, reach=reach) for drift in drifts[:MOST_LISTED]]
     if replay and any(_can_blame(record, replay.names) for record in records):
-        records = with_causes(records, replay.retrace(), replay.names)
+        records = with_causes(records, replay, replay.retrace())
     return listing(changed_in(subject, len(drifts)) + hint, records, len(drifts), advice)
 
 
@@ -120,19 +143,29 @@ def changed_in(subject: str, places: int) -> str:
     return f"{subject} changed in {count(places, 'place', 'places')}"
 
 
-def with_causes(records: list[Record], traced: Trace | None, names: Sequence[str]) -> list[Record]:
-    """Adds a cause to each record that is about an array in the step's first argument."""
-    wanted = [i for i, record in enumerate(records) if _can_blame(record, names)]
+def with_causes(records: list[Record], replay: Replay, traced: Trace | None) -> list[Record]:
+    """Adds a cause to each record that is about the step's first argument."""
+    wanted = [i for i, record in enumerate(records) if _can_blame(record, replay.names)]
     if not wanted:
         return records
     drifts = [records[i].drift for i in wanted]
-    found = find_causes(traced, drifts, names) if traced else [Cause()] * len(wanted)
-    causes = dict(zip(wanted, found, strict=True))
-    return [record._replace(cause=causes.get(i)) for i, record in enumerate(records)]
+    found = find_causes(traced, drifts, replay.names) if traced else [Cause()] * len(wanted)
+    grows = traced and any(map(_changes_form, drifts)) and not replay.stops_growing(traced)
+    records = [record._replace(reach="line") if grows else record for record in records]
+    for position, cause in zip(wanted, found, strict=True):
+        if records[position].drift.is_structural and not cause.sites:
+            site = site_of_return(replay.step)
+            cause = Cause((site,) if site else ())
+        records[position] = records[position]._replace(cause=cause)
+    return records
 
 
 def _can_blame(record: Record, names: Sequence[str]) -> bool:
-    return record.drift.root == names[0] and not record.drift.is_structural
+    return record.drift.root == names[0]
+
+
+def _changes_form(drift: Drift) -> bool:
+    return drift.is_structural or "shape" in drift.changes
 
 
 def warn(warning: Warning) -> None:

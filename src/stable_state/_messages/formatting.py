@@ -1,4 +1,4 @@
-"""The wording of reports: what drifted, why that is refused, and what the user can do."""
+"""The wording of reports: what drifted, where, and why that is refused."""
 
 import html
 import os
@@ -12,36 +12,23 @@ from jaxtyping import PyTree
 
 from .._pytrees.diff import Drift
 from .._pytrees.paths import Names, names_of
-from .._pytrees.rules import Refusal, holds, refusal_of
+from .._pytrees.rules import Refusal, refusal_of
 from .._pytrees.types import Kind, LeafType
 from .causes import Cause, Operand
+from .remedies import SUM_IN_FLOAT32, Reach, is_flag_and_integer, remedy
 from .sites import Line, Site, short_name
 
 MOST_LISTED = 20
 _MOST_SITES = 3
 
-_SETTLE = "stable_state.settle(...)"
 _LOST = {
     Kind.COMPLEX: "the imaginary part",
     Kind.FLOAT: "the fraction",
-    Kind.INT: "all but true or false",
 }
-_KINDS = {Kind.COMPLEX: "complex", Kind.FLOAT: "a float", Kind.INT: "an integer"}
-_WIDEN = f'{_SETTLE} or a stable_state loop (on_drift="widen", the default)'
-_SETTLE_STATE = "state = stable_state.settle(lambda s: tx.update(grads, s, params)[1], state)"
 WATCH = (
-    "this expects step(carry, *args) -> carry. For a function of any other shape, "
-    "use stable_state.watch"
+    "this expects step(carry, *args) -> carry. If the step carries several arguments, pass "
+    "carry_argnums. For a function of any other shape, use stable_state.watch"
 )
-REGISTER = (
-    "Register its class as a pytree (jax.tree_util.register_dataclass, a NamedTuple or an "
-    "equinox.Module)"
-)
-SUM_IN_FLOAT32 = (
-    "the step only adds to it, and a sum in half precision stalls after a few hundred terms:\n"
-    "start it in float32, as with jnp.float32(0)"
-)
-_OPTIMIZER_ROOTS = ("state", "updates", "params", "grads")
 
 
 class Record(NamedTuple):
@@ -53,16 +40,18 @@ class Record(NamedTuple):
             for.
         step: The step on which it changed, counted from 1.
         is_total: Whether the step only adds to it, and makes it half-precision.
+        reach: What the user can change, which decides the remedy.
     """
 
     drift: Drift
     cause: Cause | None = None
     step: int = 1
     is_total: bool = False
+    reach: Reach = "start"
 
     @property
     def remedy(self) -> str:
-        return SUM_IN_FLOAT32 if self.is_total else remedy(self.drift)
+        return SUM_IN_FLOAT32 if self.is_total else remedy(self.drift, self.reach)
 
 
 def group(records: Sequence[Record]) -> list[list[Record]]:
@@ -90,8 +79,8 @@ def block(members: Sequence[Record], most: int, advice: str = "") -> str:
     lines = [f"  {leaf_line(record)}" for record in members[:most]]
     if len(members) > most:
         lines.append(f"  ... and {len(members) - most:,} more with the same cause")
-    remedy = textwrap.wrap(advice, 94) if advice else members[0].remedy.splitlines()
-    notes = [*cause_lines(members[0]), *remedy]
+    advised = textwrap.wrap(advice, 94) if advice else members[0].remedy.splitlines()
+    notes = [*cause_lines(members[0]), *advised]
     lines += [f"      {line}" for line in notes]
     return "\n".join(lines)
 
@@ -114,8 +103,11 @@ def leaf_line(record: Record) -> str:
 def cause_lines(record: Record) -> list[str]:
     drift = record.drift
     cause = record.cause
-    if cause is None or isinstance(drift.before, str) or isinstance(drift.after, str):
+    if cause is None:
         return []
+    if isinstance(drift.before, str) or isinstance(drift.after, str):
+        verb = "made" if cause.replaced else "returned"
+        return [line for site in cause.sites for line in site_lines(verb, site)]
     verb = "made" if cause.replaced else _verb(drift.before, drift.after)
     lines = []
     for site in cause.sites[:_MOST_SITES]:
@@ -133,6 +125,10 @@ def cause_lines(record: Record) -> list[str]:
 def site_lines(verb: str, site: Site) -> list[str]:
     called = [f"called from {_place(site.user_line)}"] if site.user_line else []
     return [f"{verb} at {_place(site.line)}", *called]
+
+
+def spell_change(change: str) -> str:
+    return "static value" if change == "static" else change.replace("_", " ")
 
 
 def count(number: int, one: str, many: str) -> str:
@@ -203,6 +199,8 @@ def refusal_reason(drift: Drift) -> str:
             return "a non-array leaf changed"
         case Refusal.OPAQUE, _:
             return "keys and float0 cannot be cast"
+        case Refusal.HIGHER_KIND, _ if is_flag_and_integer(drift):
+            return "a boolean became an integer"
         case Refusal.HIGHER_KIND, LeafType(kind=kind):
             return f"casting back would drop {_LOST[kind]}"
         case Refusal.SHAPE, _:
@@ -214,70 +212,6 @@ def refusal_reason(drift: Drift) -> str:
         case Refusal.LAYOUT, _:
             return "its explicit layout changed"
     return ""
-
-
-def remedy(drift: Drift) -> str:
-    if "placement" in drift.changes:
-        return (
-            "start it where it ends up (stable_state.stabilize does, for counters), or pin it\n"
-            "with jit's out_shardings or jax.lax.with_sharding_constraint"
-        )
-    match refusal_of(drift), drift.after:
-        case None, _:
-            return _repair(drift)
-        case ((Refusal.STRUCTURE | Refusal.HIGHER_KIND), _) if _optimizer_outgrew(drift):
-            return f"if the optimizer means to, widen its state once, after init:\n{_SETTLE_STATE}"
-        case Refusal.STRUCTURE, _ if drift.before in ("None", "absent"):
-            return f"start it as zeros of that type, or call {_SETTLE}"
-        case Refusal.STRUCTURE, _:
-            return "return the same containers, keys, lengths and static fields that came in"
-        case Refusal.STATIC, _:
-            return f"return it unchanged, or make it an array. If it holds data:\n{REGISTER}"
-        case Refusal.OPAQUE, _:
-            return "keep one dtype throughout (for keys, see jax.random.key_data and wrap_key_data)"
-        case Refusal.HIGHER_KIND, LeafType(kind=kind) if drift.root in _OPTIMIZER_ROOTS:
-            return f"make it {_KINDS[kind]} from the start, or keep its gradient of its own kind"
-        case Refusal.HIGHER_KIND, LeafType(kind=kind):
-            return f"start it as {_KINDS[kind]}, with {_WIDEN}"
-        case Refusal.VARYING, _:
-            return f"reduce it (jax.lax.pmean), or start it varying with {_SETTLE}"
-        case Refusal.REDUCTION, _:
-            return "return it as it came in, with jax.lax.psum, jax.lax.pcast or jax.reshard"
-        case Refusal.LAYOUT, _:
-            return "return it in the layout that it came in with"
-    return f"start it at its final shape, as {_SETTLE} can, or write into a buffer"
-
-
-def _optimizer_outgrew(drift: Drift) -> bool:
-    """Whether an optimizer added a leaf to its state, or raised a leaf's kind by itself.
-
-    A leaf that became complex does not count, as a complex gradient is the likely cause.
-    """
-    if drift.root != "state":
-        return False
-    if isinstance(drift.after, LeafType) and isinstance(drift.before, LeafType):
-        return drift.after.kind != Kind.COMPLEX
-    return drift.before in ("None", "absent")
-
-
-def _repair(drift: Drift) -> str:
-    before = drift.before
-    after = drift.after
-    if not (isinstance(before, LeafType) and isinstance(after, LeafType)):
-        return ""
-    if drift.root in _OPTIMIZER_ROOTS:
-        return "use stable_state.stabilize(tx), with its default options"
-    if before.weak_type:
-        return (
-            f"start it as an array with an explicit dtype, or call {_SETTLE};\n"
-            "for optimizer state, use stable_state.stabilize(tx)"
-        )
-    if not holds(before.dtype, after.dtype):
-        return (
-            f"start it wide with {_WIDEN}, or cast it back;\n"
-            "for optimizer state, use stable_state.stabilize(tx)"
-        )
-    return "return it in its old type, or let stable_state.stabilize_step(step) cast it back"
 
 
 def spell_bytes(size: int) -> str:

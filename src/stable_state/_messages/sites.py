@@ -40,6 +40,10 @@ def owner(file: str) -> Owner:
     return Owner.MACHINERY if path.is_relative_to(_STANDARD) else Owner.USER
 
 
+def is_in_optax(file: str) -> bool:
+    return owner(file) is Owner.LIBRARY and PurePath(short_name(file)).parts[0] == "optax"
+
+
 def short_name(file: str) -> str:
     """Shortens a library's file name to start at its package. Other names are left alone."""
     parts = PurePath(file).parts
@@ -99,9 +103,12 @@ def site_of_return(function: Callable[..., object]) -> Site | None:
 
 
 def refused_call(error: Exception) -> tuple[str, Site] | None:
-    """If a `lax` loop or branch raised `error` over a type mismatch, returns its name and line."""
+    """If a loop or a branch raised `error` over a type mismatch, returns its name and line."""
     steps = list(traceback.walk_tb(error.__traceback__))
     frames = [_Frame(f.f_code.co_filename, number, f.f_code.co_name) for f, number in steps]
+    if _compat.is_refusal_by_equinox(error):
+        site = _site(f for f in reversed(frames) if "equinox" not in PurePath(f.file).parts)
+        return site and ("equinox.internal.while_loop", site)
     inside = itertools.takewhile(lambda frame: frame.is_machinery, reversed(frames))
     name = _compat.refusing_control_flow([frame.function for frame in inside][::-1])
     site = _site(reversed(frames))

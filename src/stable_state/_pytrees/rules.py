@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -76,6 +76,11 @@ def only_strengthened(before: LeafType | str, after: LeafType | str) -> bool:
     if isinstance(before, str) or isinstance(after, str) or not before.weak_type:
         return False
     return dataclasses.replace(before, weak_type=False) == after
+
+
+def mixes_flag_and_integer(types: Iterable[LeafType]) -> bool:
+    """Whether joining these types would make a boolean an integer, on which `~` gives -1 or -2."""
+    return {each.kind for each in types} == {Kind.BOOL, Kind.INT}
 
 
 def reshapes(source: tuple[int, ...], target: tuple[int, ...]) -> bool:

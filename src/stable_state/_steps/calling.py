@@ -2,36 +2,77 @@
 
 import dataclasses
 import inspect
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._compat import PyTreeDef, flax_nnx, jit_is_disabled
+from .._compat import PyTreeDef, flax_nnx
 from .._messages.errors import Replay, drift_error
 from .._messages.formatting import WATCH
+from .._messages.sites import refused_call
 from .._pytrees.diff import compare, diff
-from .._pytrees.paths import one_level
-from .._pytrees.types import is_python_scalar
-from .._tracing.trace import Failure, try_trace
+from .._pytrees.paths import by_path, one_level, with_leaves
+from .._pytrees.types import Leaf, is_python_scalar
+from .._tracing.trace import Trace, try_trace
+from .carried import ArgumentNumbers, CarriedArguments
+from .nnx_objects import is_nnx_object
+from .packing import setting_positions
 
 Step = Callable[..., Any]
+
+_INNER_LOOP = (
+    "A loop or a branch inside the step refuses its types. stable_state.explain(step, ...) names "
+    "the line that changes them, and says whether stable_state.stabilize_loops() repairs it."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class StepCall:
-    """A step, together with all its arguments except the carry."""
+    """A step, together with all its arguments except the carry.
+
+    Attributes:
+        carried: Which arguments the carry stands for, if it is not simply the first.
+    """
 
     step: Step
     args: Sequence[PyTree]
     kwargs: Mapping[str, PyTree]
     has_aux: bool
+    carried: CarriedArguments | None = None
+
+    @classmethod
+    def of(
+        cls,
+        step: Step,
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
+        has_aux: bool,
+        carry_argnums: ArgumentNumbers,
+    ) -> tuple["StepCall", PyTree]:
+        """Divides all the arguments of a step into the call and the carry."""
+        if carry_argnums is None:
+            return cls(step, args[1:], kwargs, has_aux), args[0]
+        carried = CarriedArguments(carry_argnums, positional_names(step, len(args)), args)
+        carry, others = carried.split(args)
+        return cls(step, others, kwargs, has_aux, carried), carry
+
+    @property
+    def root(self) -> str:
+        """The name of the carry in messages. Carried arguments have names of their own."""
+        return "" if self.carried else "carry"
+
+    def as_arguments(self, carry: PyTree) -> PyTree:
+        return self.carried.as_arguments(carry) if self.carried else carry
 
     def __call__(self, carry: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the new carry and the aux value. It raises if `has_aux` seems to be wrong."""
-        output = self.step(copy_containers(carry), *self.args, **self.kwargs)
+        if self.carried:
+            args = self.carried.join(copy_containers(carry), self.args)
+            return self.carried.after(args, self._call_step(*args)), None
+        output = self._call_step(copy_containers(carry), *self.args)
         if self.has_aux:
             requirement = "with has_aux=True, step must return a pair (carry, aux)"
             new, aux, _ = split_pair(output, requirement, f". Note that {WATCH}")
@@ -48,38 +89,68 @@ class StepCall:
                 raise drift_error("the carry", compare(carry, output, "carry").drifts(), hint=hint)
         return output, None
 
+    def _call_step(self, *args: PyTree) -> PyTree:
+        try:
+            return self.step(*args, **self.kwargs)
+        except (TypeError, ValueError) as error:
+            if refused_call(error) and _INNER_LOOP not in getattr(error, "__notes__", ()):
+                error.add_note(_INNER_LOOP)
+            raise
+
     def on(self, carry: PyTree) -> Replay:
         """Describes this call as a function of positional arguments, which can be traced.
 
         Python scalars are traced, as they would be by `jit`, unless the step needs their values.
         """
         values = [*self.args, *self.kwargs.values()]
-        names = ("carry", *positional_names(self.step, 1 + len(self.args))[1:], *self.kwargs)
+        own_names = positional_names(self.step, 1 + len(self.args))[1:]
+        names = (self.root, *(self.carried.others if self.carried else own_names), *self.kwargs)
 
-        def advance(carry: PyTree, *values: PyTree) -> PyTree:
-            kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
-            return StepCall(self.step, values[: len(self.args)], kwargs, self.has_aux)(carry)[0]
+        def replay(hidden: Collection[KeyPath], hides_arguments: bool) -> Replay:
+            def hide(carry: PyTree) -> PyTree:
+                leaves = by_path(carry) if hidden else {}
+                return with_leaves(carry, {k: _hidden(leaves[k]) for k in hidden if k in leaves})
 
-        leaves, treedef = jax.tree.flatten(values)
-        traced = Replay(advance, (carry, *values), names)
-        if not any(is_python_scalar(leaf) for leaf in leaves):
-            return traced
-        if not isinstance(try_trace(advance, carry, *values), Failure):
-            return traced
-        hidden = treedef.unflatten([_Static(x) if is_python_scalar(x) else x for x in leaves])
+            def advance(carry: PyTree, *values: PyTree) -> PyTree:
+                if hidden or hides_arguments:
+                    carry, values = jax.tree.map(_shown, (carry, values))
+                kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
+                call = dataclasses.replace(self, args=values[: len(self.args)], kwargs=kwargs)
+                return hide(call(carry)[0])
 
-        def advance_with_statics(carry: PyTree, *values: PyTree) -> PyTree:
-            shown = jax.tree.map(lambda x: x.value if type(x) is _Static else x, values)
-            return advance(carry, *shown)
+            vars(advance)["__wrapped__"] = self.step  # A message may name its `return` line.
+            arguments = jax.tree.map(_hidden, values) if hides_arguments else values
+            return Replay(advance, (hide(carry), *arguments), names)
 
-        return Replay(advance_with_statics, (carry, *hidden), names)
+        leaves = by_path(carry)
+        numbers = [keys for keys, leaf in leaves.items() if is_python_scalar(leaf)]
+        in_layers = [list(leaves)[position] for position in setting_positions(carry)]
+        has_numbers = any(is_python_scalar(leaf) for leaf in jax.tree.leaves(values))
+        choices = [replay(in_layers, hides) for hides in sorted({False, has_numbers})]
+        if len(numbers) > len(in_layers):
+            choices.append(replay(numbers, has_numbers))
+        if len(choices) == 1:
+            return choices[0]
+        traceable = (x for x in choices if isinstance(try_trace(x.step, *x.arguments), Trace))
+        return next(traceable, choices[has_numbers])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class _Static:
     """Hides a Python scalar from tracing."""
 
     value: complex
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _hidden(leaf: Leaf) -> Leaf:
+    return _Static(leaf) if is_python_scalar(leaf) else leaf
+
+
+def _shown(leaf: Leaf) -> Leaf:
+    return leaf.value if type(leaf) is _Static else leaf
 
 
 def split_pair(
@@ -132,61 +203,3 @@ def snapshot(tree: PyTree) -> PyTree:
     """Rebuilds all containers, NNX objects too, so that later assignments cannot affect them."""
     leaves, treedef = jax.tree.flatten(tree)
     return treedef.unflatten(leaves)
-
-
-def with_references_of(tree: PyTree, repaired: PyTree) -> PyTree:
-    """Writes `repaired` into the NNX objects of `tree`, and returns it with those objects."""
-    nnx = flax_nnx()
-    if nnx is None or repaired is tree:
-        return repaired
-
-    def keep(original: PyTree, copy: PyTree) -> PyTree:
-        if not is_nnx_object(original):
-            return copy
-        leaves = zip(jax.tree.leaves(original), jax.tree.leaves(copy), strict=True)
-        if any(old is not new for old, new in leaves):
-            nnx.update(original, copy if isinstance(copy, nnx.Variable) else nnx.state(copy))
-        return original
-
-    return jax.tree.map(keep, tree, repaired, is_leaf=is_nnx_object)
-
-
-def nnx_classes() -> tuple[type, ...]:
-    nnx = flax_nnx()
-    # In newer Flax, modules derive from `Pytree` and not from `Object`.
-    return () if nnx is None else (getattr(nnx, "Pytree", nnx.Object), nnx.Variable)
-
-
-def is_nnx_object(node: object) -> bool:
-    return isinstance(node, nnx_classes())
-
-
-Function = Callable[..., Any]
-GetFunction = Callable[[], Any]
-Wrapped = TypeVar("Wrapped")
-
-_wrappers: weakref.WeakKeyDictionary[Function, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-
-
-def wrapper_of(
-    function: Function, wrap: Callable[..., Wrapped], *options: Hashable
-) -> tuple[Wrapped, Function]:
-    """Returns `wrap(get_function, *options)`, and the function that the caller must keep alive.
-
-    JAX caches traces by function, so a new wrapper on each call would compile each time. Each
-    function therefore keeps one wrapper, which refers to it weakly so that it can still be freed.
-    """
-    if jit_is_disabled():
-        return wrap(lambda: function, *options), function
-    try:
-        wrappers = _wrappers.setdefault(function, {})
-    except TypeError:  # The function is unhashable, or can have no weak reference.
-        return wrap(lambda: function, *options), function
-    wrapper, reference = wrappers.get((wrap, options), (None, lambda: None))
-    alive = reference()  # This may be another object that is equal to `function`.
-    if wrapper is None or alive is None:
-        alive = function
-        reference = weakref.ref(function)
-        wrapper = wrap(reference, *options)
-        wrappers[wrap, options] = wrapper, reference
-    return wrapper, alive

@@ -23,7 +23,7 @@ from jaxtyping import PyTree
 
 from .._compat import PyTreeDef
 from .._pytrees.paths import containers, key_name
-from .._pytrees.types import DType, Leaf, as_operand, aval_of, is_python_scalar, is_traceable
+from .._pytrees.types import Leaf, as_operand, aval_of, is_python_scalar, is_traceable
 
 _CONSTANTS = type | types.ModuleType | enum.Enum | None
 
@@ -42,14 +42,12 @@ class Layout(NamedTuple):
         statics: The position, class and value of each leaf that is not an array.
         weak: The positions of the leaves that were weakly typed at the start.
         weak_scalars: Those among them that were scalars.
-        totals: The position of each leaf that is summed in float32, and the dtype to return it in.
     """
 
     treedef: PyTreeDef
     statics: tuple[tuple[int, type, object], ...]
     weak: tuple[int, ...]
     weak_scalars: tuple[int, ...]
-    totals: tuple[tuple[int, DType], ...] = ()
 
 
 class Packed:
@@ -124,14 +122,6 @@ def weak_positions(packed: PyTree) -> frozenset[int]:
 
 def weak_scalar_positions(packed: PyTree) -> frozenset[int]:
     return frozenset(packed.layout.weak_scalars if type(packed) is Packed else ())
-
-
-def totals_in(packed: PyTree) -> dict[int, DType]:
-    return dict(packed.layout.totals if type(packed) is Packed else ())
-
-
-def with_totals(packed: PyTree, totals: tuple[tuple[int, DType], ...]) -> PyTree:
-    return Packed(packed.layout._replace(totals=totals), packed.arrays) if totals else packed
 
 
 def _as_cache_key(value: object) -> object:

@@ -22,7 +22,7 @@ from jax.tree_util import keystr
 from jaxtyping import PyTree
 
 from .._messages.errors import DriftError
-from .._messages.formatting import REGISTER
+from .._messages.remedies import REGISTER
 from .._messages.sites import Owner, owner
 from .._pytrees.diff import Drift, describe
 from .._pytrees.types import Leaf

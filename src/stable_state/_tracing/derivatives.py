@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable
 
 import jax
-from jaxtyping import Array
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, PyTree
+
+from .._pytrees.types import is_inexact
 
 Function = Callable[..., list[Array]]
 
@@ -15,7 +18,21 @@ def differentiated_as(original: Function, rewritten: Function) -> Function:
     Opening a call loses its custom derivative, and a barrier cannot take a tangent on the host.
     """
     function = jax.custom_jvp(lambda *inputs: rewritten(*inputs))
-    function.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+
+    def derivative(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> PyTree:
+        moving = {i: x for i, x in enumerate(tangents) if type(x) is not SymbolicZero}
+
+        def of_moving(given: dict[int, Array]) -> list[Array]:
+            return original(*[given.get(i, x) for i, x in enumerate(primals)])
+
+        results, changes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+        # `jvp` forgets the memory space of an integer's tangent.
+        return results, [
+            change if is_inexact(x) else SymbolicZero(jax.typeof(x).to_tangent_aval())
+            for x, change in zip(results, changes, strict=True)
+        ]
+
+    function.defjvp(derivative, symbolic_zeros=True)
     return function
 
 

@@ -1,6 +1,7 @@
 """A jaxpr as one data-flow graph, with its calls, branches and loops inlined."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from jax.core import AbstractValue
@@ -27,10 +28,17 @@ class Node:
     marks: int = 0
     is_zero: bool = False
 
+    @property
+    def operation(self) -> str:
+        """The name of the primitive that computes the value, or `"copy"` if there is none."""
+        return self.equations[0].primitive.name if self.equations else "copy"
+
 
 class Graph:
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._nodes: list[Node] = []
+    def __init__(self, jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool] = lambda _: True) -> None:
+        """An equation that `opens` declines counts as one operation, whatever is inside it."""
+        self.nodes: list[Node] = []
+        self._opens = opens
         self.inputs = [self._add(var.aval, []) for var in jaxpr.invars]
         self.outputs = self._open(jaxpr, self.inputs, ())
 
@@ -42,7 +50,7 @@ class Graph:
         changed = True
         while changed:  # The nodes are in program order, so only loops need a further pass.
             changed = False
-            for node in self._nodes:
+            for node in self.nodes:
                 for source in node.inputs:
                     if source.marks & ~node.marks and _carries_magnitude(source, node):
                         node.marks |= source.marks
@@ -51,8 +59,8 @@ class Graph:
     def _add(
         self, aval: AbstractValue, inputs: list[Node], equations: tuple[JaxprEqn, ...] = ()
     ) -> Node:
-        self._nodes.append(Node(aval, inputs, equations, is_zero=_gives_zero(inputs, equations)))
-        return self._nodes[-1]
+        self.nodes.append(Node(aval, inputs, equations, is_zero=_gives_zero(inputs, equations)))
+        return self.nodes[-1]
 
     def _open(self, jaxpr: Jaxpr, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
         known = dict(zip(jaxpr.invars, operands, strict=True))
@@ -75,16 +83,16 @@ class Graph:
         branches = _compat.branches_of(eqn)
         loop = _compat.loop_of(eqn)
         body = _compat.callee_of(eqn)
-        if branches:
-            results = [self._open(branch, operands[1:], scope) for branch in branches]
-            sources = [list(alternatives) for alternatives in zip(*results, strict=True)]
-        elif loop:
+        if not (branches or loop or body is not None) or not self._opens(eqn):
+            operands = operands[_compat.VALUE_OPERANDS.get(eqn.primitive.name, slice(None))]
+            return [self._add(var.aval, operands, scope) for var in eqn.outvars]
+        if loop:
             sources = self._loop(loop, operands[loop.skipped :], scope)
         elif body is not None:
             sources = [[node] for node in self._open(body, operands, scope)]
         else:
-            operands = operands[_compat.VALUE_OPERANDS.get(eqn.primitive.name, slice(None))]
-            return [self._add(var.aval, operands, scope) for var in eqn.outvars]
+            results = [self._open(branch, operands[1:], scope) for branch in branches]
+            sources = [list(alternatives) for alternatives in zip(*results, strict=True)]
         return [self._add(var.aval, s) for var, s in zip(eqn.outvars, sources, strict=True)]
 
     def _loop(

@@ -3,47 +3,69 @@
 In half precision a total stops growing once it is a few hundred times as large as each term.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 from jax.tree_util import KeyPath
 
 from .. import _compat
+from .._pytrees.types import is_half
 from .graph import Graph, Node
 from .trace import Trace
 
-_SUMS = {"add", "add_any", "sub"}
+Key = TypeVar("Key")
+
+SUMS = {"add", "add_any", "sub"}
 # A choice keeps a total a total, as in `jnp.where(is_done, 0, total + reward)`.
-_KEEPING = _compat.COPIES | {"select_n", "stop_gradient", "sharding_constraint", "squeeze", "pcast"}
+KEEPING = _compat.COPIES | {
+    "pcast",
+    "reduce_precision",
+    "select_n",
+    "sharding_constraint",
+    "squeeze",
+    "stop_gradient",
+}
 
 
 def totals_among(step: Trace, paths: Collection[KeyPath]) -> list[KeyPath]:
-    """Returns those paths that are totals. The step takes the carry first, and returns it."""
+    """Returns those paths that are half-precision totals. The step takes the carry first."""
     if not paths:
         return []
     graph = Graph(step.jaxpr)
     inputs = dict(zip(step.input_paths, graph.inputs, strict=True))
     starts = {keys[1:]: node for keys, node in inputs.items() if keys[0].idx == 0}
     ends = dict(zip(step.output_paths, graph.outputs, strict=True))
-    candidates = [keys for keys in paths if keys in starts and keys in ends]
-    graph.mark([[starts[keys]] for keys in candidates])
-    return [keys for bit, keys in enumerate(candidates) if _only_adds(ends[keys], 1 << bit)]
+    return list(
+        totals_in(graph, {k: (starts[k], ends[k]) for k in paths if k in starts and k in ends})
+    )
 
 
-def _only_adds(end: Node, mark: int) -> bool:
-    """Whether something is added to the marked leaf, and nothing else is done to it."""
-    adds = False
+def totals_in(graph: Graph, leaves: Mapping[Key, tuple[Node, Node]]) -> dict[Key, set[Node]]:
+    """Returns the values that each total passes through, given each leaf's start and its end.
+
+    A leaf counts if it is only added to, and is in half precision anywhere on the way.
+    """
+    graph.mark([[start] for start, _ in leaves.values()])
+    totals = {}
+    for bit, (key, (_, end)) in enumerate(leaves.items()):
+        path = _path_of_sums(end, 1 << bit)
+        if any(is_half(getattr(node.aval, "dtype", None)) for node in path):
+            totals[key] = path
+    return totals
+
+
+def _path_of_sums(end: Node, mark: int) -> set[Node]:
+    """Returns the values that lead from the marked leaf to `end`, if it is only added to."""
     pending = [end] if end.marks & mark else []
     visited = set(pending)
     while pending:
         node = pending.pop()
-        name = node.equations[0].primitive.name if node.equations else "copy"
         marked = [x for x in node.inputs if x.marks & mark]
-        if name in _SUMS:
-            if len(marked) > 1 or (name == "sub" and marked[0] is not node.inputs[0]):
-                return False
-            adds = True
-        elif name not in _KEEPING:
-            return False
+        if node.operation in SUMS:
+            if len(marked) > 1 or (node.operation == "sub" and marked[0] is not node.inputs[0]):
+                return set()
+        elif node.operation not in KEEPING:
+            return set()
         pending += [x for x in marked if x not in visited]
         visited.update(marked)
-    return adds
+    return visited if any(node.operation in SUMS for node in visited) else set()

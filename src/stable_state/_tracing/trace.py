@@ -1,7 +1,7 @@
 """Tracing a function to learn its types, without computing anything."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -36,6 +36,13 @@ class Trace:
     @property
     def result(self) -> PyTree:
         return self.treedef.unflatten(self.leaves.values())
+
+    def with_arrays(self, arrays: Iterable[Leaf]) -> PyTree:
+        """Returns the result, with these values of the jaxpr's outputs in place of their types."""
+        values = iter(arrays)
+        return self.treedef.unflatten(
+            next(values) if aval_of(x) else x for x in self.leaves.values()
+        )
 
     @property
     def input_paths(self) -> list[KeyPath]:
@@ -83,6 +90,17 @@ def attempt(function: Callable[[], PyTree]) -> PyTree | Failure:
         return function()
     except Exception as error:
         return Failure(error)
+
+
+def discard(error: BaseException) -> None:
+    """Frees the frames of an error that has been handled.
+
+    They are in a reference cycle with it. Until that is collected they keep the user's function
+    alive, and so the tracers in JAX's cache for it, which `jax.checking_leaks` would report.
+    """
+    for each in error, error.__cause__:
+        if each is not None:
+            each.__traceback__ = None
 
 
 def try_trace(function: Callable[..., PyTree], *arguments: PyTree) -> Trace | Failure:

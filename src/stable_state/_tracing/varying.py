@@ -10,7 +10,7 @@ from .._compat import cache_key_setting
 
 _carry_may_vary = contextvars.ContextVar("carry may vary", default=False)
 # A context variable is no part of `jit`'s cache key, so a trace would be reused outside the loop.
-_in_cache_key = cache_key_setting()
+_in_cache_key = cache_key_setting("carry_may_vary")
 
 
 @contextlib.contextmanager

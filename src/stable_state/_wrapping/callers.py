@@ -10,13 +10,12 @@ from types import CodeType, FrameType
 
 
 def optax_callers(inside: CodeType | None = None) -> Iterator[tuple[str, FrameType]]:
-    """Yields each of optax's frames, innermost first, with the name of its wrapper.
+    """Yields each of optax's frames, innermost first, with the name of its outermost function.
 
     It stops at a frame that runs the code `inside`.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is inside:
             return
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith("optax.") and not module.endswith("_test"):
+        if str(frame.f_globals.get("__name__")).startswith("optax."):
             yield frame.f_code.co_qualname.partition(".")[0], frame

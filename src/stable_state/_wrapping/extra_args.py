@@ -34,16 +34,16 @@ def adapt_extra_args(
         kwargs = {name: floats_like(value, extra.get(name)) for name, value in kwargs.items()}
         return promote(function(*args, **kwargs))
 
-    def adapt(name: str, value: PyTree) -> PyTree:
-        if is_function(name, value):
-            return value if restore is None else Adapted(value, call)
+    def promoted(value: PyTree) -> PyTree:
         # Anything but a loss or a gradient may be the user's data, and is left alone.
         is_loss = getattr(aval_of(value), "shape", None) == () and not is_python_scalar(value)
-        if promote is not None and (is_loss or same_form(value, grads)):
-            return promote(value)
-        return value
+        return promote(value) if promote and (is_loss or same_form(value, grads)) else value
 
-    return {name: adapt(name, value) for name, value in extra.items()}
+    data = {name: promoted(x) for name, x in extra.items() if not is_function(name, x)}
+    # A line search compares the loss that it is given with those that it computes.
+    is_altered = restore is not None or any(data[name] is not extra[name] for name in data)
+    functions = {name: Adapted(x, call) for name, x in extra.items() if name not in data}
+    return extra | data | (functions if is_altered else {})
 
 
 def is_function(name: str, value: object) -> bool:

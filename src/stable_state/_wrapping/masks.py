@@ -28,7 +28,7 @@ Mask = Callable[[PyTree], PyTree]
 CallMask = Callable[[Mask, PyTree], PyTree]
 
 _swapping = threading.RLock()
-_in_cache_key = cache_key_setting()
+_in_cache_key = cache_key_setting("mask_dtypes")
 _shown_keys: list[str] = []  # One for each enclosing block. The lock guards it.
 
 

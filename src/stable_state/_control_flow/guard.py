@@ -1,7 +1,7 @@
 """Casting a step's result back to the types of its carry, as far as `on_drift` allows."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,19 +20,30 @@ from .._messages.errors import (
 from .._messages.formatting import MOST_LISTED, Record, listing
 from .._messages.sites import site_of_return
 from .._pytrees.diff import Change, Comparison, Drift
-from .._pytrees.rules import holds, holds_literal, promote_types, reshapes
+from .._pytrees.rules import (
+    holds,
+    holds_literal,
+    mixes_flag_and_integer,
+    promote_types,
+    refusal_of,
+    reshapes,
+)
 from .._pytrees.types import Kind, is_half, is_python_scalar
-from .calling import GetFunction
+from .._tracing.trace import Trace
 
 GetReplay = Callable[[], Replay]  # Building a `Replay` can take a trace, so it is deferred.
 
-# "safe" casts back only what loses nothing, or what is checked at run time.
+# "safe" casts back only what loses nothing, or what is checked at run time. So does "warn".
 Mode = Literal["safe", "cast", "warn", "raise"]
 
 _BROADCAST = (
-    "A computed value would be broadcast over the leaf, which may hide a stray reduction. If that "
-    "is meant, write jnp.broadcast_to or jnp.full_like in the body. If the leaf should be smaller, "
-    "start it so: stable_state.settle(...) only grows a leaf."
+    "A computed value would be broadcast over the leaf. Look for a stray reduction or index on "
+    "that line. If it is meant, write jnp.broadcast_to or jnp.full_like there, or start the leaf "
+    "at the smaller shape."
+)
+_FLAG = (
+    "A boolean would become an integer, on which ~ gives -1 or -2. Start the leaf as a boolean, or "
+    "if it is a count, return .astype(int) on that line."
 )
 _ROUNDING = (
     "Casting back to half precision would round on every step, and a sum or an average would "
@@ -61,9 +72,34 @@ class _Cast(NamedTuple):
         return self.is_lossy and is_half(self.change.before.dtype)
 
     @property
+    def turns_flag_into_integer(self) -> bool:
+        return self.literal is None and mixes_flag_and_integer(self.change[1:])
+
+    @property
     def broadcasts_computed_value(self) -> bool:
         _, before, after = self.change
         return self.literal is None and not reshapes(after.shape, before.shape)
+
+    @property
+    def objection(self) -> str:
+        """Why this cast is not made by default. It is empty if the cast is harmless."""
+        if self.broadcasts_computed_value:
+            return _BROADCAST
+        if self.turns_flag_into_integer:
+            return _FLAG
+        return _ROUNDING if self.rounds_to_half else ""
+
+
+def refused_by_default(comparison: Comparison, traced: Trace) -> list[Drift]:
+    """Returns the drifts that a loop would not cast back."""
+    literals = traced.literals()
+    casts = [_Cast(c, d, literals.get(d.keys)) for c, d in _with_drifts(comparison)]
+    return [cast.drift for cast in casts if refusal_of(cast.drift) or cast.objection]
+
+
+def _with_drifts(comparison: Comparison) -> Iterator[tuple[Change, Drift]]:
+    changes = repairs(comparison)
+    return zip(changes, comparison.drifts(changes), strict=True)
 
 
 @dataclasses.dataclass
@@ -73,7 +109,6 @@ class CarryGuard:
     subject: str
     mode: Mode
     check_values: bool | None
-    get_function: GetFunction
     _reported: set[Change] = dataclasses.field(default_factory=set)
 
     def cast_back(self, comparison: Comparison, replay: GetReplay) -> PyTree:
@@ -117,8 +152,8 @@ class CarryGuard:
         return self.cast_back(loosened, replay)
 
     def _checks_for(self, comparison: Comparison) -> bool | None:
-        """In safe mode an integer is checked when it becomes a float too, since it may round."""
-        if self.mode == "safe" and self.check_values is None:
+        """Returns `check_values`. By default an integer is checked when it becomes a float too."""
+        if self.mode in ("safe", "warn") and self.check_values is None:
             kinds = {(change.after.kind, change.before.kind) for change in comparison.changes}
             if (Kind.INT, Kind.FLOAT) in kinds:
                 return True
@@ -126,10 +161,10 @@ class CarryGuard:
 
     def _judge(self, comparison: Comparison, get_replay: GetReplay) -> None:
         """Raises or warns about the casts that the mode does not allow in silence."""
-        changes = [change for change in repairs(comparison) if change not in self._reported]
         casts = [
             _Cast(change, drift, _python_value(comparison, change))
-            for change, drift in zip(changes, comparison.drifts(changes), strict=True)
+            for change, drift in _with_drifts(comparison)
+            if change not in self._reported
         ]
         if not any(self._needs_a_word(cast) for cast in casts):
             return
@@ -141,40 +176,41 @@ class CarryGuard:
         casts = [c._replace(literal=literals.get(c.drift.keys, c.literal)) for c in casts]
 
         def message(drifts: Sequence[Drift], outcome: str, advice: str) -> str:
-            records = [Record(drift) for drift in drifts[:MOST_LISTED]]
-            records = [self._with_a_line(r) for r in with_causes(records, traced, replay.names)]
+            records = with_causes([Record(drift) for drift in drifts[:MOST_LISTED]], replay, traced)
+            records = [_with_a_line(record, replay) for record in records]
             headline = changed_in(self.subject, len(drifts)) + outcome
             return listing(headline, records, len(drifts), advice)
 
-        broadcast = [cast.drift for cast in casts if cast.broadcasts_computed_value]
-        if self.mode == "safe":
-            rounded = [cast.drift for cast in casts if cast.rounds_to_half]
-            for drifts, advice in (broadcast, _BROADCAST), (rounded, _ROUNDING):
-                if drifts:
-                    raise DriftError(message(drifts, "", advice), drifts)
+        objection = next((cast.objection for cast in casts if cast.objection), "")
+        if self.mode == "cast":
+            if drifts := [cast.drift for cast in casts if cast.broadcasts_computed_value]:
+                warn(DriftWarning(message(drifts, "", _BROADCAST), drifts))
+        elif objection:
+            drifts = [cast.drift for cast in casts if cast.objection == objection]
+            raise DriftError(message(drifts, "", objection), drifts)
         elif self.mode == "warn":
             drifts = [cast.drift for cast in casts]
             lossy = any(cast.is_lossy for cast in casts)
             outcome = ", and was cast back" + (", which can change values" if lossy else "")
             category = LossyDriftWarning if lossy else DriftWarning
             warn(category(message(drifts, outcome, ""), drifts))
-        elif broadcast:
-            warn(DriftWarning(message(broadcast, "", _BROADCAST), broadcast))
         if self.mode != "safe":
-            self._reported.update(changes)
+            self._reported.update(cast.change for cast in casts)
 
     def _needs_a_word(self, cast: _Cast) -> bool:
-        if self.mode == "warn" or cast.broadcasts_computed_value:
-            return True
-        return self.mode == "safe" and cast.rounds_to_half
+        if self.mode == "cast":
+            return cast.broadcasts_computed_value
+        return self.mode == "warn" or bool(cast.objection)
 
-    def _with_a_line(self, record: Record) -> Record:
-        """If no line converts the leaf, points at the line that returns it."""
-        if record.cause is None or record.cause.sites:
-            return record
-        site = site_of_return(self.get_function())
-        cause = record.cause._replace(sites=(site,) if site else (), replaced=True)
-        return record._replace(cause=cause)
+
+def _with_a_line(record: Record, replay: Replay) -> Record:
+    """If no line converts the leaf, points at the line that returns it."""
+    if record.cause is None or record.cause.sites:
+        return record
+    site = site_of_return(replay.step)
+    return record._replace(
+        cause=record.cause._replace(sites=(site,) if site else (), replaced=True)
+    )
 
 
 def _python_value(comparison: Comparison, change: Change) -> np.ndarray | None:
