@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from catalogue import OPTIMIZERS, keywords_of
-from regression import RATES
+from catalogue import keywords_of
+from regression import optimizer
 from support import f32, training_step
+
+import stable_state as ss
 
 STEPS, PARTS, WIDTH = 2000, 4, 32
 _rng = np.random.default_rng(0)
@@ -42,15 +43,12 @@ class Run(NamedTuple):
     moved: np.ndarray  # how far each element of the kernel has moved in the first part
 
 
-def runs(name, wrap):
-    """Trains on every problem in one compiled program, and returns a `Run` for each."""
-    rate = RATES.get(name, 0.003)
-    tx = OPTIMIZERS[name](rate)
-    if name == "masked":  # It passes the bias's gradient on as it is.
-        tx = optax.chain(tx, optax.masked(optax.sgd(rate), {"kernel": False, "bias": True}))
-    tx = wrap(tx)
+def runs(name, options, seeds):
+    """Trains in one compiled program. Returns a `Run` for each problem, for each seed of noise."""
+    bare = optimizer(name)
+    tx = ss.stabilize(bare, **options)
 
-    def train(problem):
+    def train(problem, seed):
         def loss(params, inputs, noise):
             kernel, bias = params["kernel"] - problem.best[:-1], params["bias"] - problem.best[-1]
             errors = inputs @ problem.mixing @ kernel + bias - noise
@@ -71,12 +69,17 @@ def runs(name, wrap):
 
         params = {"kernel": problem.start[:-1], "bias": problem.start[-1]}
         keys = jax.random.split(jax.random.key(0), (PARTS, STEPS // PARTS))
-        losses, kernels = jax.lax.scan(part, (params, tx.init(params)), keys)[1]
+        state = ss.stabilize(bare, key=seed, **options).init(params)
+        losses, kernels = jax.lax.scan(part, (params, state), keys)[1]
         return Run(losses / loss(params, everything, 0), kernels[0] - params["kernel"])
 
     stacked = jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *PROBLEMS.values())
-    results = jax.device_get(jax.lax.map(train, stacked))
-    return {kind: Run(*(x[i] for x in results)) for i, kind in enumerate(PROBLEMS)}
+    every_problem = lambda seed: jax.lax.map(lambda problem: train(problem, seed), stacked)
+    results = jax.device_get(jax.lax.map(every_problem, jnp.arange(seeds)))
+    return [
+        {kind: Run(*(x[seed, i] for x in results)) for i, kind in enumerate(PROBLEMS)}
+        for seed in range(seeds)
+    ]
 
 
 def shortfalls(got, want):

@@ -10,6 +10,8 @@ import optax
 from catalogue import OPTIMIZERS, keywords_of
 from support import f32, training_step
 
+import stable_state as ss
+
 STEPS, CHECKS = 3000, 6
 _rng = np.random.default_rng(0)
 _SCALES = np.logspace(0, -1, 32, dtype=np.float32)
@@ -29,14 +31,18 @@ RATES = dict.fromkeys(
 RATES |= {"adagrad": 0.1, "lars": 0.1, "sm3": 0.1, "simplified_ademamix": 1e-4, "mechanize": 1.0}
 
 
-def losses(name, wrap, dtype=f32, slowed=1.0, steps=STEPS):
-    """The mean noiseless loss over each sixth of the run."""
-    tx = OPTIMIZERS[name](slowed * RATES.get(name, 0.003))
-    if name == "masked":  # it hands the bias's gradient on as it is
-        tx = optax.chain(
-            tx, optax.masked(optax.sgd(slowed * 0.003), {"kernel": False, "bias": True})
-        )
-    tx = wrap(tx)
+def optimizer(name, slowed=1.0):
+    rate = slowed * RATES.get(name, 0.003)
+    tx = OPTIMIZERS[name](rate)
+    if name == "masked":  # It passes the bias's gradient on as it is.
+        return optax.chain(tx, optax.masked(optax.sgd(rate), {"kernel": False, "bias": True}))
+    return tx
+
+
+def losses(name, options, seeds, dtype=f32, slowed=1.0, steps=STEPS):
+    """For each seed of the rounding noise, the mean noiseless loss over each sixth of the run."""
+    bare = optimizer(name, slowed)
+    tx = ss.stabilize(bare, **options)
 
     def step(carry, key):
         inputs, noise = jax.random.normal(key, (2, 16, 32))
@@ -46,8 +52,13 @@ def losses(name, wrap, dtype=f32, slowed=1.0, steps=STEPS):
 
     params = optax.tree_utils.tree_cast(jax.tree.map(jnp.asarray, START), dtype)
     keys = jax.random.split(jax.random.key(0), steps)
-    history = jax.lax.scan(step, (params, tx.init(params)), keys)[1]
-    return np.asarray(history, np.float64).reshape(CHECKS, -1).mean(1)
+
+    def history(seed):
+        state = ss.stabilize(bare, key=seed, **options).init(params)
+        return jax.lax.scan(step, (params, state), keys)[1]
+
+    histories = np.asarray(jax.lax.map(history, jnp.arange(seeds)), np.float64)
+    return histories.reshape(seeds, CHECKS, -1).mean(-1)
 
 
 FIRST_LOSS = float(jnp.sum(_errors(START, jnp.eye(32)) ** 2))

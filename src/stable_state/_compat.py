@@ -41,6 +41,8 @@ def _newest(*names: str) -> Any:
 
 
 enable_x64 = _newest("jax.enable_x64", "jax.experimental.enable_x64")
+# Older JAX cannot compile the literals of a 64-bit block once the block has ended.
+LOWERS_LOCAL_X64 = hasattr(jax, "enable_x64")
 reshard = _newest("jax.sharding.reshard", "jax.experimental.shard.reshard")
 single_device_sharding = _newest(
     "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
@@ -130,7 +132,8 @@ def memory_space(aval: object) -> str:
 
 
 def to_memory_space(x: Array, space: str) -> Array:
-    return jax.device_put(x, _Space[space.capitalize()])
+    # Without `src`, the gradient would not be moved back.
+    return jax.device_put(x, _Space[space.capitalize()], src=jax.typeof(x).memory_space)
 
 
 def explicit_layout(aval: ShapedArray) -> Hashable:
@@ -157,6 +160,10 @@ def axis_order(x: Any) -> tuple[int, ...] | None:
 
 def jit_is_disabled() -> bool:
     return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def x64_is_enabled() -> bool:
+    return jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def any_staged(leaves: Iterable[object]) -> bool:

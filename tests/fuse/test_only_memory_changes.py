@@ -1,6 +1,7 @@
 """Whatever else a step does, it still does once it is fused."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -174,20 +175,20 @@ def test_a_gradient_with_an_integer_leaf():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    jax.__version_info__ < (0, 9), reason="older JAX lowers it in 32 bits, and raises"
-)
 @pytest.mark.parametrize("name", ["plain", "listed"])
 def test_a_norm_in_64_bits(name):
     params, loss = MODELS[name]()
 
     def step(params):
-        grads = jax.grad(loss)(params, X)
+        grads = jax.tree.map(lambda g: 1e30 * g, jax.grad(loss)(params, X))
         with enable_x64(True):
-            size = (norm(jax.tree.map(lambda g: 1e30 * g.astype(float), grads)) / 1e30).astype("f4")
+            wide = [g.astype(float).ravel() for g in jax.tree.leaves(grads)]
+            size = jnp.sqrt(functools.reduce(jnp.add, [x @ x for x in wide])).astype("f4")
         return jax.tree.map(lambda w, g: w - 0.5 * g / size, params, grads), size
 
-    assert jnp.isfinite(alike(step, params)[0][1])
+    with recorded_warnings() as seen:
+        assert jnp.isfinite(alike(step, params)[0][1])
+    assert bool(seen) == (jax.__version_info__ < (0, 8))  # which leaves such a step as it is
 
 
 def test_with_jit_disabled():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import PartitionSpec
 from models import LAYERS, LISTED, X, listed
 from steps import ADAM, CLIPPED, OPTIMIZERS, alike, assert_same_results, check, norm, run, step_of
@@ -170,3 +171,91 @@ def test_inside_shard_map():
     )
     assert "wait_for" in operations(fused, params, X)
     assert_same_results(fused(params, X), usual(params, X))
+
+
+def test_a_side_effect_of_a_gradient_waits_for_an_earlier_one_of_a_later_gradient():
+    """The last layer's gradient comes first, but here its side effect has to come second."""
+    seen = []
+    params, loss = listed()
+
+    def step(params):
+        grads = jax.grad(loss)(params, X)
+        for i, layer in enumerate(grads["layers"]):
+            jax.debug.callback(lambda _, i=i: seen.append(i), layer["w"].sum(), ordered=True)
+        return optax.apply_updates(params, CLIPPED.update(grads, CLIPPED.init(params), params)[0])
+
+    assert "wait_for" in programs(step, params)[0]
+    jax.block_until_ready(jax.jit(ss.fuse_backward(step))(params))
+    jax.effects_barrier()
+    assert seen == list(range(LAYERS))
+
+
+def test_the_large_result_of_a_side_effect_is_kept_for_the_second_pass():
+    calls = []
+    params, loss = listed()
+
+    def step(params):
+        grads = jax.grad(loss)(params, X)
+        first = grads["layers"][0]
+        first["w"] = io_callback(lambda g: calls.append(1) or 2 * g, first["w"], first["w"])
+        return jax.tree.map(lambda w, g, n=norm(grads): w - g / n, params, grads)
+
+    assert "wait_for" in programs(step, params)[0]
+    jax.block_until_ready(alike(step, params))
+    assert len(calls) == 2  # once fused, and once unfused
+
+
+@pytest.mark.parametrize("reads_new_weights", [False, True])
+def test_a_small_second_gradient_does_not_switch_fusing_off(reads_new_weights):
+    params, loss = listed()
+
+    def step(params, probe):
+        grads = jax.grad(loss)(params, X)
+        new = jax.tree.map(lambda w, g, n=norm(grads): w - g / n, params, grads)
+        features = X @ (new if reads_new_weights else params)["layers"][0]["w"]
+        slope = jax.grad(lambda v: ((features @ v - 1) ** 2).mean())(probe)
+        return new, probe - slope / norm([slope, grads["head"]])
+
+    fused, usual = programs(step, params, X[0])
+    assert fused.count("tanh") == usual.count("tanh") + LAYERS
+    alike(step, params, X[0])
+
+
+def test_a_gan_warns_and_its_remedy_works():
+    params, loss = listed()
+    half = lambda params: step_of(CLIPPED, loss)(params, CLIPPED.init(params), X)[0]
+    with pytest.warns(UserWarning, match=r"(?s)two large backward passes.*function of its own"):
+        alike(lambda a, b: (half(a), half(b)), params, params)
+    each_fused = lambda a, b: (ss.fuse_backward(half)(a), ss.fuse_backward(half)(b))
+    usual = operations(half, params).count("tanh")
+    assert operations(each_fused, params, params).count("tanh") == 2 * (usual + LAYERS)
+
+
+def test_sam_warns():
+    params, loss = listed()
+
+    def step(params):
+        ascent = jax.grad(loss)(params, X)
+        moved = jax.tree.map(lambda w, g, n=norm(ascent): w + g / n / 20, params, ascent)
+        return jax.tree.map(lambda w, g: w - g / 8, params, jax.grad(loss)(moved, X))
+
+    with pytest.warns(UserWarning, match="two large backward passes"):
+        alike(step, params)
+
+
+@pytest.fixture
+def newest_checkpoints():
+    """Switches on JAX's next implementation of `checkpoint`, in a release where it is complete."""
+    options = {"jax_remat3": jax.config.jax_remat3} if jax.__version_info__ >= (0, 11) else {}
+    for name in options:
+        jax.config.update(name, True)
+    yield
+    for name, value in options.items():
+        jax.config.update(name, value)
+
+
+def test_layers_under_the_newest_checkpoints(newest_checkpoints):
+    params, loss = listed()
+    fused, usual = programs(step_of(CLIPPED, loss), *arguments(CLIPPED, params))
+    assert fused.count("dot_general") >= usual.count("dot_general") + 2 * LAYERS
+    check((params, loss), CLIPPED)

@@ -26,6 +26,7 @@ from support import (
 )
 
 import stable_state as ss
+from stable_state._tracing.program import all_equations
 
 NAMES = [name for name in PROTECTED if name.startswith(("bfloat16", "8bit"))]
 narrow = pytest.mark.parametrize("options", [PROTECTED[name] for name in NAMES], ids=NAMES)
@@ -220,3 +221,40 @@ def test_init_needs_no_buffer_pointer(monkeypatch):
     """Arrays behind a proxy, as on Pathways, have none."""
     monkeypatch.setattr(type(W), "unsafe_buffer_pointer", lambda _: pytest.fail("it was asked for"))
     assert ss.stabilize(optax.contrib.dog()).init(jnp.ones(4)) is not None
+
+
+OFFLOADED = jax.device_put([jnp.linspace(1, 2, 5000) * i for i in (1, 2, 3)], jax.devices()[0])
+
+
+@recent_jax
+def test_side_effects_on_offloaded_state_keep_their_order():
+    def update(grads, state, params=None):
+        for i, x in enumerate(state):  # The state is fetched in the opposite order.
+            jax.debug.callback(lambda _: None, x.ravel()[: i + 1], ordered=True)
+        return grads, jax.tree.map(jnp.add, state, grads)
+
+    # JAX cannot lower ordered effects beside host memory, so this reads the jaxpr.
+    tx = ss.stabilize(optax.GradientTransformation(optax.tree_utils.tree_zeros_like, update))
+    jaxpr = jax.make_jaxpr(tx.update)(OFFLOADED, on_host(tx.init(OFFLOADED)), OFFLOADED)
+    assert "optimization_barrier" in str(jaxpr)
+    callbacks = [eqn for eqn in all_equations(jaxpr.eqns) if eqn.primitive.name == "debug_callback"]
+    assert [eqn.invars[0].aval.size for eqn in callbacks] == [1, 2, 3]
+
+
+@recent_jax
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(jnp.float32, {}), (bf16, {"weights": "compensated"})]
+)
+def test_a_gradient_passes_through_offloaded_state(dtype, options):
+    tx = ss.stabilize(optax.scale_by_rms(initial_scale=1.0), **options)
+    params = optax.tree_utils.tree_cast(OFFLOADED, dtype)
+
+    @jax.jit
+    @jax.grad
+    def derivative(grads, state):
+        _, state = tx.update(grads, state, params)
+        return tx.update(grads, state, params)[0][1].astype(jnp.float32).sum()
+
+    got, want = (derivative(OFFLOADED, x) for x in (on_host(tx.init(params)), tx.init(params)))
+    assert want[1].all()
+    assert_close(got, np.asarray(want), 1e-5)

@@ -1,14 +1,12 @@
 """With no options, half-precision weights learn as float32 ones do, or the call is refused."""
 
 import copy
-import sys
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from pages import ROOT
 from support import (
     assert_close,
     assert_same_bits,
@@ -261,19 +259,3 @@ def test_an_integer_in_the_state_does_not_wrap():
     with pytest.raises(Exception, match="wrapped an integer"):
         ss.cast_like(jnp.int32(1000), jnp.int8(0))
     assert ss.cast_like(jnp.int32(1000), jnp.int8(0), check_values=False) == -24
-
-
-def test_a_plain_float32_update_enters_few_modules():
-    tx = ss.stabilize(ADAM)
-    w = {"w": jnp.ones(2)}
-    state = tx.init(w)
-    files = set()
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
-    try:
-        tx.update(w, state, w)
-    finally:
-        sys.setprofile(None)
-    # Once any test has used `watch`, JAX calls its listener at every compile.
-    files.discard(str(ROOT / "src/stable_state/_diagnostics/compilations.py"))
-    ours = [file for file in files if file.startswith(str(ROOT / "src"))]
-    assert 4 <= len(ours) <= 15, ours

@@ -3,17 +3,17 @@
 import functools
 import importlib
 import pkgutil
-import statistics
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from catalogue import OPTIMIZERS, parameters
 from problems import runs, shortfalls
 from regression import FIRST_LOSS, STEPS, losses
-from support import EIGHT_BIT, PROTECTED, STOCHASTIC, bf16
+from support import EIGHT_BIT, PROTECTED, bf16
 
 import stable_state as ss
 from stable_state._formats import fields
@@ -58,37 +58,39 @@ READING_WEIGHTS = ["adamw", "adafactor", "apply_every", "cocob", "lamb", "lbfgs"
 READING_WEIGHTS += ["momentum", "momo", "multi_steps", "muon", "sam", "schedule_free_adamw"]
 
 
+SEEDS = 3  # of the rounding noise. Each bound has to hold on all of them.
+
+
 @functools.cache
 def float32_run(name, **how):
-    return losses(name, ss.stabilize, **how)
+    return losses(name, {}, 1, **how)[0]
 
 
-def factor(name, options):
+def factors(name, options):
     """How far the mean loss is from float32's, either way, in the first or last third of a run."""
     steps = 4 * STEPS if name in SLOW_TO_SETTLE else STEPS
-    got = losses(name, functools.partial(ss.stabilize, **options), steps=steps)
-    want = float32_run(name, steps=steps)
+    got, want = losses(name, options, SEEDS, steps=steps), float32_run(name, steps=steps)
     assert want[-1] < FIRST_LOSS / 5
-    ratios = got[:2].sum() / want[:2].sum(), got[-2:].sum() / want[-2:].sum()
-    return max(max(ratios), 1 / min(ratios))
+    ratios = np.stack([got[:, :2].sum(1) / want[:2].sum(), got[:, -2:].sum(1) / want[-2:].sum()])
+    return np.maximum(ratios, 1 / ratios).max(0)
 
 
-def gain(name, options):
+def gains(name, options):
     """How much the loss improves with bfloat16 weights at a small rate, relative to float32."""
     how = {"slowed": 1.0 if name in SELF_TUNING else 0.05, "steps": 1800}
-    got = losses(name, functools.partial(ss.stabilize, **options), bf16, **how)
-    return (FIRST_LOSS - got[-3:].mean()) / (FIRST_LOSS - float32_run(name, **how)[-3:].mean())
+    got, want = losses(name, options, SEEDS, bf16, **how), float32_run(name, **how)
+    return (FIRST_LOSS - got[:, -3:].mean(1)) / (FIRST_LOSS - want[-3:].mean())
 
 
 @functools.cache
 def float32_runs(name):
-    return runs(name, ss.stabilize)
+    return runs(name, {}, 1)[0]
 
 
-def worst(name, options):
-    """The largest factor by which a run is worse than float32's, and the problem where it is."""
-    factors = shortfalls(runs(name, functools.partial(ss.stabilize, **options)), float32_runs(name))
-    return max((factor, kind) for kind, factor in factors.items())
+def worst(name, options, seeds=SEEDS):
+    """For each seed, the largest factor by which it is worse than float32, and on which problem."""
+    found = [shortfalls(got, float32_runs(name)) for got in runs(name, options, seeds)]
+    return [max((factor, kind) for kind, factor in each.items()) for each in found]
 
 
 def narrow_fields(name):
@@ -106,10 +108,8 @@ def test_every_entry_of_the_table_is_judged_on_four_problems():
 @pytest.mark.parametrize("name", JUDGED)
 def test_narrow_state_trains_on_four_kinds_of_problem(name):
     is_coded = any(fields.NARROWEST[field] == "8bit" for field in narrow_fields(name))
-    options = EIGHT_BIT if is_coded else STOCHASTIC
-    # D-Adapt's rate is a running maximum, so its loss scatters widely. Its median run is judged.
-    keys = range(3) if name == "dadapt_adamw" else [None]
-    factor, kind = statistics.median_low(worst(name, options | {"key": key}) for key in keys)
+    options = EIGHT_BIT if is_coded else {"state_dtype": bf16}
+    factor, kind = max(worst(name, options))
     assert factor < 1.4, kind
 
 
@@ -124,49 +124,49 @@ def test_narrow_state_trains_on_four_kinds_of_problem(name):
     ],
 )
 def test_fields_that_are_kept_wider_fail_without_that(name, store):
-    assert worst(name, {"store": store})[0] > 1.4
+    assert max(worst(name, {"store": store}))[0] > 1.4
 
 
 @pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {*JUDGED, "lbfgs_backtracking"}))
 def test_narrow_state_reaches_float32s_loss(name):
-    assert factor(name, EIGHT_BIT) < 1.25
+    assert factors(name, EIGHT_BIT).max() < 1.25
 
 
 def test_a_backtracking_line_search_keeps_float32s_loss_to_the_end():
-    got = runs("lbfgs_backtracking", functools.partial(ss.stabilize, **EIGHT_BIT))
-    factors = shortfalls(got, float32_runs("lbfgs_backtracking"))
-    assert factors["full-batch"] < 1.4
-    assert factors["far from the origin"] < 1.4
-    # On noisy batches this search is chaotic in float32 too, so only divergence counts there.
-    assert got["noisy"].losses[-1] < 0.01
-    assert got["ill-conditioned"].losses[-1] < 0.01
+    for got in runs("lbfgs_backtracking", EIGHT_BIT, SEEDS):
+        found = shortfalls(got, float32_runs("lbfgs_backtracking"))
+        assert found["full-batch"] < 1.4
+        assert found["far from the origin"] < 1.4
+        # On noisy batches this search is chaotic in float32 too, so only divergence counts there.
+        assert got["noisy"].losses[-1] < 0.01
+        assert got["ill-conditioned"].losses[-1] < 0.01
 
 
 @pytest.mark.parametrize("name", [*SELF_TUNING, *READING_WEIGHTS])
 def test_protected_weights_learn_as_float32s_do(name):
     # Most of the loss lies in 32 biases, too few to average out stochastic weights' noise.
     has_residuals = name in MISLED
-    assert gain(name, {"state_dtype": bf16}) == pytest.approx(
+    assert gains(name, {"state_dtype": bf16}) == pytest.approx(
         1, abs=0.03 if has_residuals else 0.15
     )
     if not has_residuals:
-        assert gain(name, PROTECTED["8bit-compensated"]) == pytest.approx(1, abs=0.03)
+        assert gains(name, PROTECTED["8bit-compensated"]) == pytest.approx(1, abs=0.03)
 
 
 def test_noise_in_the_weights_misleads_mechanic_as_the_warning_says():
     with pytest.warns(ss.PrecisionWarning, match="how far the weights have moved"):
-        got = losses("mechanize", functools.partial(ss.stabilize, weights="stochastic"), bf16)
-    assert got[1] > 10 * float32_run("mechanize")[1]
+        got = losses("mechanize", {"weights": "stochastic"}, SEEDS, bf16)
+    assert got[:, 1].min() > 10 * float32_run("mechanize")[1]
 
 
 def test_the_comparisons_fail_without_the_precautions(monkeypatch):
-    assert factor("adam", {"state_dtype": bf16, "rounding": "nearest"}) > 2
-    assert gain("adam", {"state_dtype": jnp.float32, "weights": "nearest"}) < 0.1
+    assert factors("adam", {"state_dtype": bf16, "rounding": "nearest"}).min() > 2
+    assert gains("adam", {"state_dtype": jnp.float32, "weights": "nearest"}).max() < 0.1
     monkeypatch.setattr(selection, "weight_copies", lambda _: set())
     for field in ("SAMState", "cache"), ("MadgradState", "s"), ("COCOBState", "reward"):
         monkeypatch.setitem(fields.NARROWEST, field, "8bit")
     for name in "sam", "madgrad", "cocob":
-        assert factor(name, EIGHT_BIT) > 5, name
+        assert factors(name, EIGHT_BIT).min() > 5, name
 
 
 def test_every_state_class_of_optax_has_been_judged():

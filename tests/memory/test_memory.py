@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -105,3 +106,20 @@ def test_bad_input(monkeypatch):
         ss.memory(jnp.negative, jnp.ones(2), on="H100")
     with pytest.raises(ValueError, match="on must be 'A100' or 'H100' or 'H200' or None"):
         ss.memory(jnp.negative, jnp.ones(2), on="TPU")
+
+
+def test_what_a_partial_binds_counts_as_arguments():
+    scaled = jax.jit(lambda w, x, *, scale: w * scale + x, donate_argnums=0)
+    bound = functools.partial(jax.tree_util.Partial(scaled, jnp.ones(250)), scale=jnp.ones(250))
+    memory = ss.memory(bound, jnp.ones(250))
+    assert (memory.parts, memory.peak) == ({"w": 1000, "x": 1000, "scale": 1000}, 3000)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_users_compilation_cache_is_as_it_was_afterwards(is_enabled):
+    jax.config.update("jax_enable_compilation_cache", is_enabled)
+    try:
+        ss.memory(jnp.negative, jnp.ones(2))
+        assert jax.config.jax_enable_compilation_cache == is_enabled
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)

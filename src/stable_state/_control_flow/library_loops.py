@@ -94,11 +94,17 @@ def _stabilizing(on_drift: LoopOnDrift) -> Iterator[None]:
         with _rebinding, _in_cache_key(on_drift):
             yield
     except (TypeError, ValueError) as error:
-        if block.has_repaired_optax:
-            error.add_note(f"A loop or a branch in optax refused its types: {WRAP_OPTIMIZER}.")
+        note_if_from_optax(error, block.has_repaired_optax)
         raise
     finally:
         _block.reset(token)
+
+
+def note_if_from_optax(error: Exception, has_repaired_optax: bool = False) -> None:
+    """An optimizer's own code, such as a line search, may fail on mixed dtypes in any way."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    if has_repaired_optax or (not isinstance(error, DriftError) and any(map(is_in_optax, files))):
+        error.add_note(f"If optax refused these dtypes, {WRAP_OPTIMIZER}.")
 
 
 def _repairing(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
 from .._arguments import check_callable, check_choice, optional_flag
@@ -261,7 +262,8 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
             held = {i: holding(target, leaves[i]) for i, target in targets.items()}
             rounded = {i: x for i, x in targets.items() if x != held[i] and is_half(x.dtype)}
             if rounded and packed is start:
-                as_in_lax = repack(widened(init, held | rounded, check_values=False), packed)
+                with np.errstate(over="ignore"):
+                    as_in_lax = repack(widened(init, held | rounded, check_values=False), packed)
                 # A total loses nothing in `lax`'s dtype, as its float32 sum has the exact start.
                 arguments = loop, as_in_lax, init, policy.check_values, rounded.keys()
                 result = attempt(functools.partial(run_with_totals, *arguments))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._control_flow.library_loops import WRAP_OPTIMIZER, stabilize_loops
+from .._control_flow.library_loops import WRAP_OPTIMIZER, note_if_from_optax, stabilize_loops
 from .._messages.errors import DriftError, Replay
 from .._messages.formatting import site_lines
 from .._messages.sites import Site, is_in_optax, refused_call
@@ -56,6 +56,7 @@ def explain_refusal(error: Exception, call: Replay) -> RefusedCall:
     """Traces the call again to find the line that drifts. Any other error is raised again."""
     found = None if isinstance(error, DriftError) else refused_call(error)
     if found is None:
+        note_if_from_optax(error)
         raise error
     with stabilize_loops(on_drift="raise"):
         strict = try_trace(call.step, *call.arguments)

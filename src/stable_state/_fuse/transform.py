@@ -24,6 +24,7 @@ from jaxtyping import Array, PyTree
 from .. import _compat
 from .._arguments import check_callable
 from .._compat import is_backward
+from .._messages.errors import warn
 from .._steps.calling import positional_names
 from .._tracing.derivatives import differentiated_as, refusing_derivatives
 from .._tracing.program import Program, all_equations, nbytes, variables, within
@@ -47,6 +48,10 @@ from .reporting import (
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _WIDE = {"float64", "int64", "uint64", "complex128"}
+_NO_LOCAL_X64 = (
+    "fuse_backward left this step as it is, because it enters 64-bit mode for some operations. "
+    "Enable that mode for the whole program, or upgrade to JAX 0.8."
+)
 _NO_DERIVATIVE = (
     "a fused step that uses a Ref cannot be differentiated, as its custom derivatives would be "
     "lost. Differentiate the step without fuse_backward."
@@ -126,7 +131,11 @@ def _run(closed: ClosedJaxpr, arrays: list[Array], names: Sequence[str]) -> list
     inputs = [*constants, *arrays]
 
     # The step may have entered 64-bit mode for some of its equations, and left it again.
-    with _compat.enable_x64(True) if _has_64_bits(program) else contextlib.nullcontext():
+    needs_x64 = _has_64_bits(program) and not _compat.x64_is_enabled()
+    with _compat.enable_x64(True) if needs_x64 else contextlib.nullcontext():
+        if needs_x64 and not _compat.LOWERS_LOCAL_X64:
+            warn(UserWarning(_NO_LOCAL_X64))
+            return program(*inputs)
         analysis, decision, obstacles = _rewritten(program)
         warn_of_whole_gradients(obstacles, dict(zip(program.inputs, labels, strict=True)))
         with jax.named_scope(decision.scope):

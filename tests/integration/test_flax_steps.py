@@ -1,0 +1,105 @@
+"""Flax's steps as people write them, in the assertions and in `memory`."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from support import assert_same_bits, bf16, f32, mesh_of, put, run_counting
+
+import stable_state as ss
+from stable_state.testing import assert_carry_invariant, assert_compiles_once
+
+X = jnp.ones((2, 4))
+every_check = pytest.mark.parametrize("check", [assert_carry_invariant, assert_compiles_once])
+
+
+def train_state(tx):
+    model = nn.Dense(4, param_dtype=bf16)
+    return TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx)
+
+
+def linen_step(state, x):
+    loss, grads = jax.value_and_grad(lambda p: state.apply_fn(p, x).sum())(state.params)
+    return state.apply_gradients(grads=jax.tree.map(f32, grads)), {"loss": loss}
+
+
+@every_check
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_train_state(check, wrap):
+    check(wrap(linen_step), train_state(ss.stabilize(optax.adam(0.1))), X, carry_argnums=0)
+    with pytest.raises(AssertionError, match=r"\n  state\.opt_state\[0\]\.mu"):
+        check(wrap(linen_step), train_state(optax.adam(0.1)), X, carry_argnums=0)
+
+
+def test_a_train_state_on_a_mesh():
+    step = lambda state: state.apply_gradients(grads=state.params)
+    params = {"w": put(jnp.ones(4), mesh_of(), "d")}
+    state = TrainState.create(apply_fn=None, params=params, tx=optax.adam(0.1))
+    watched = ss.watch(jax.jit(step), on_drift="raise")
+    with pytest.raises(ss.DriftError, match=r"state\.step .*replicated"):
+        watched(watched(state))
+    assert run_counting(jax.jit(lambda state: step(state)), ss.settle(step, state))[1] == 1
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.first = self.second = nnx.Linear(4, 4, param_dtype=bf16, rngs=nnx.Rngs(0))
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+
+    def __call__(self, x):
+        return self.second(self.dropout(self.first(x)))
+
+
+def objects(tx):
+    model = Tied()
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def nnx_step(model, optimizer, x):
+    loss, grads = nnx.value_and_grad(lambda m: m(x).sum())(model)
+    optimizer.update(model, jax.tree.map(f32, grads))
+    return loss
+
+
+@every_check
+@pytest.mark.parametrize("wrap", [lambda f: f, functools.partial(nnx.jit, donate_argnums=(0, 1))])
+def test_objects_that_change_in_place(check, wrap):
+    given = objects(ss.stabilize(optax.adam(0.1)))
+    before = jax.tree.leaves(given)
+    check(wrap(nnx_step), *given, X, carry_argnums=(0, 1))
+    assert all(
+        a is b and not a.is_deleted() for a, b in zip(before, jax.tree.leaves(given), strict=True)
+    )
+
+    given = objects(optax.adam(0.1))
+    with pytest.raises(AssertionError, match=r"\n  optimizer\.opt_state\[0\]\.mu"):
+        check(wrap(nnx_step), *given, X, carry_argnums=(0, 1))
+    settled = ss.settle(wrap(nnx_step), *given, X, carry_argnums=(0, 1))
+    assert settled[0].first is settled[0].second
+    check(wrap(nnx_step), *settled, X, carry_argnums=(0, 1))
+
+
+BINDINGS = {
+    "partial": (functools.partial, True),
+    "cached_partial": (nnx.cached_partial, False),
+    "closure": (lambda step, *bound: lambda x: step(*bound, x), False),
+}
+
+
+@pytest.mark.parametrize("name", BINDINGS)
+def test_memory_harms_no_object_that_a_step_has_bound(name):
+    bind, is_planned = BINDINGS[name]
+    given, untouched = objects(optax.sgd(0.1)), objects(optax.sgd(0.1))
+    step = bind(nnx.jit(nnx_step), *given)
+    if is_planned:
+        assert ss.memory(step, X).parts["model"] >= 2 * 20
+    else:
+        with pytest.raises(ValueError, match=r"not among its arguments.*functools\.partial"):
+            ss.memory(step, X)
+    assert_same_bits(step(X), nnx.jit(nnx_step)(*untouched, X))
+    assert_same_bits(jax.tree.leaves(given), jax.tree.leaves(untouched))
