@@ -2,8 +2,8 @@
 
 from jaxtyping import PyTree
 
-from ._formats.states import StochasticState
-from ._formats.whole_size import sized_class, with_whole_size
+from ._optimizer.formats.states import StochasticState
+from ._optimizer.formats.whole_size import sized_class, with_whole_size
 
 __all__ = ["StochasticState", "sized_class", "with_origin"]
 

@@ -5,19 +5,19 @@ from collections.abc import Callable
 import jax
 from jaxtyping import PyTree
 
-from ._arguments import check_callable, check_optimizer
-from ._casting.enforce import made_strong
+from ._core.arguments import check_callable, check_optimizer
+from ._core.casting.enforce import made_strong
+from ._core.messages.errors import DriftError, Replay, changed_in, with_causes
+from ._core.messages.formatting import MOST_LISTED, Record, listing, spell_change
+from ._core.messages.sites import refused_call
+from ._core.pytrees.types import Optimizer
+from ._core.tracing.trace import Failure, trace, try_trace
+from ._core.user_steps.calling import Step, StepCall
+from ._core.user_steps.carried import ArgumentNumbers
 from ._diagnostics.explain import Explanation, two_steps, watch_hint
 from ._diagnostics.recompiles import Recompile, find_recompile, is_compiled
 from ._diagnostics.refused import explain_refusal
-from ._messages.errors import DriftError, Replay, changed_in, with_causes
-from ._messages.formatting import MOST_LISTED, Record, listing, spell_change
-from ._messages.sites import refused_call
-from ._pytrees.types import Optimizer
-from ._steps.calling import Step, StepCall
-from ._steps.carried import ArgumentNumbers
-from ._tracing.trace import Failure, trace, try_trace
-from ._wrapping.parameters import default_grads
+from ._optimizer.inspection.parameters import default_grads
 
 __all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
 

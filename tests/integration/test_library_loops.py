@@ -14,7 +14,7 @@ import optimistix as optx
 import pytest
 from flax import nnx
 from jax import lax
-from loops import OURS
+from loop_cases import OURS
 from numpyro.contrib.control_flow import scan as numpyro_scan
 from support import assert_close, assert_same_bits, bf16, f32, f64
 

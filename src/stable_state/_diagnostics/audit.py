@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._arguments import check_callable, check_optimizer
-from .._compat import enable_x64
-from .._formats.fields import field_name
-from .._low_precision.settings import Settings
-from .._messages.errors import DriftWarning, PrecisionWarning
-from .._pytrees.diff import Drift
-from .._pytrees.types import Optimizer, aval_of, dtype_of, float_bits, is_half, is_inexact
-from .._stabilize import stabilize, stabilized
-from .._tracing.trace import Failure, trace, try_trace
+from .._core.arguments import check_callable, check_optimizer
+from .._core.compat import enable_x64
+from .._core.messages.errors import DriftWarning, PrecisionWarning
+from .._core.pytrees.diff import Drift
+from .._core.pytrees.types import Optimizer, aval_of, dtype_of, float_bits, is_half, is_inexact
+from .._core.tracing.trace import Failure, trace, try_trace
+from .._optimizer.formats.fields import field_name
+from .._optimizer.low_precision.settings import Settings
+from .._optimizer.stabilize import stabilize, stabilized
 from .audit_report import Audit, Row, StabilizeKeywords, spell
 from .mixes import KEYWORD_SETS, MIXES, Keywords, Loss, Mix, as_given, state_drifts
 from .trial import Findings, Trial, spoiled_by_float16

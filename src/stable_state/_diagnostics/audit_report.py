@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from .._messages.formatting import html_table, join_truncated, shorten
-from .._pytrees.diff import Drift
+from .._core.messages.formatting import html_table, join_truncated, shorten
+from .._core.pytrees.diff import Drift
 
 StabilizeKeywords = dict[str, Any]
 

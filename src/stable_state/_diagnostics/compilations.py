@@ -11,12 +11,12 @@ import jax
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from .._casting.placement import Placement, moved, placements
-from .._compat import compiles_other_programs, is_compile_event
-from .._pytrees.diff import Drift, compare, describe
-from .._pytrees.paths import by_path
-from .._pytrees.types import Leaf, is_python_scalar
-from .._tracing.trace import abstract
+from .._core.casting.placement import Placement, moved, placements
+from .._core.compat import compiles_other_programs, is_compile_event
+from .._core.pytrees.diff import Drift, compare, describe
+from .._core.pytrees.paths import by_path
+from .._core.pytrees.types import Leaf, is_python_scalar
+from .._core.tracing.trace import abstract
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._arguments import check_callable
-from .._messages.errors import Replay, with_causes
-from .._messages.formatting import (
+from .._core.arguments import check_callable
+from .._core.messages.errors import Replay, with_causes
+from .._core.messages.formatting import (
     MOST_LISTED,
     WATCH,
     Record,
@@ -21,13 +21,13 @@ from .._messages.formatting import (
     leaf_line,
     site_lines,
 )
-from .._messages.remedies import SUM_IN_FLOAT32
-from .._pytrees.diff import Drift, compare
-from .._pytrees.types import dtype_of, is_half
-from .._steps.calling import Step, StepCall
-from .._steps.carried import ArgumentNumbers
-from .._tracing.totals import totals_among
-from .._tracing.trace import Failure, Trace, try_trace
+from .._core.messages.remedies import SUM_IN_FLOAT32
+from .._core.pytrees.diff import Drift, compare
+from .._core.pytrees.types import dtype_of, is_half
+from .._core.tracing.totals import totals_among
+from .._core.tracing.trace import Failure, Trace, try_trace
+from .._core.user_steps.calling import Step, StepCall
+from .._core.user_steps.carried import ArgumentNumbers
 from .refused import RefusedCall, explain_refusal
 
 _LEAVES_PER_FINDING = 3

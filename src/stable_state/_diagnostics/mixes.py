@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._casting.enforce import floats_like
-from .._checkpoints.reading import plain_state
-from .._pytrees.diff import Drift, compare
-from .._pytrees.types import (
+from .._core.casting.enforce import floats_like
+from .._core.pytrees.diff import Drift, compare
+from .._core.pytrees.types import (
     DType,
     Kind,
     Leaf,
@@ -23,8 +22,9 @@ from .._pytrees.types import (
     is_inexact,
     type_of,
 )
-from .._tracing.trace import Failure, try_trace
-from .._wrapping.parameters import default_grads
+from .._core.tracing.trace import Failure, try_trace
+from .._optimizer.checkpoints.reading import plain_state
+from .._optimizer.inspection.parameters import default_grads
 
 Loss = Callable[[PyTree], ArrayLike]
 Keywords = tuple[str, ...]

@@ -8,15 +8,15 @@ import jax
 from jax.extend.core import JaxprEqn
 from jaxtyping import PyTree
 
-from .._casting.placement import copy_of
-from .._compat import JITS, source_file_of
-from .._messages.sites import Owner, owner
-from .._pytrees.diff import Drift, compare
-from .._pytrees.partition import partition
-from .._pytrees.types import is_concrete
-from .._steps.calling import StepCall
-from .._steps.packing import pack, setting_positions, unpack
-from .._tracing.trace import Failure, try_trace
+from .._core.casting.placement import copy_of
+from .._core.compat import JITS, source_file_of
+from .._core.messages.sites import Owner, owner
+from .._core.pytrees.diff import Drift, compare
+from .._core.pytrees.partition import partition
+from .._core.pytrees.types import is_concrete
+from .._core.tracing.trace import Failure, try_trace
+from .._core.user_steps.calling import StepCall
+from .._core.user_steps.packing import pack, setting_positions, unpack
 from .compilations import Signature, changed_numbers, changes, listening
 
 # It copies the arguments and returns the call, so that compiling the copy is not counted.

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from .._control_flow.library_loops import WRAP_OPTIMIZER, note_if_from_optax, stabilize_loops
-from .._messages.errors import DriftError, Replay
-from .._messages.formatting import site_lines
-from .._messages.sites import Site, is_in_optax, refused_call
-from .._pytrees.diff import Drift
-from .._tracing.trace import Failure, try_trace
+from .._core.messages.errors import DriftError, Replay
+from .._core.messages.formatting import site_lines
+from .._core.messages.sites import Site, is_in_optax, refused_call
+from .._core.pytrees.diff import Drift
+from .._core.tracing.trace import Failure, try_trace
+from .._loops.library_loops import WRAP_OPTIMIZER, note_if_from_optax, stabilize_loops
 
 _IN_A_BLOCK = "run the step in `with stable_state.stabilize_loops():`, which repairs it"
 

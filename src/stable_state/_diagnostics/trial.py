@@ -22,14 +22,8 @@ import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, PyTree
 
-from .._checkpoints.reading import plain_state
-from .._formats.fields import is_misled_by_noise, widest, with_places
-from .._formats.rounding import nearest
-from .._formats.states import residuals_of
-from .._formats.storage import format_of, is_coded, without_wrappers
-from .._low_precision.settings import Settings
-from .._pytrees.paths import by_path
-from .._pytrees.types import (
+from .._core.pytrees.paths import by_path
+from .._core.pytrees.types import (
     BFLOAT16,
     FLOAT32,
     INT16,
@@ -39,10 +33,16 @@ from .._pytrees.types import (
     is_half,
     is_inexact,
 )
-from .._stabilize import stabilize, stabilized
-from .._tracing.trace import Failure, attempt, trace, try_trace
-from .._wrapping.closures import parts_of
-from .._wrapping.parameters import default_grads
+from .._core.tracing.trace import Failure, attempt, trace, try_trace
+from .._optimizer.checkpoints.reading import plain_state
+from .._optimizer.formats.fields import is_misled_by_noise, widest, with_places
+from .._optimizer.formats.rounding import nearest
+from .._optimizer.formats.states import residuals_of
+from .._optimizer.formats.storage import format_of, is_coded, without_wrappers
+from .._optimizer.inspection.closures import parts_of
+from .._optimizer.inspection.parameters import default_grads
+from .._optimizer.low_precision.settings import Settings
+from .._optimizer.stabilize import stabilize, stabilized
 from .mixes import Keywords, Mix, extra_arguments, small_copy
 
 _STEPS = 750  # per window. The gradient then shrinks halfway through a sum over 1,000 or 1,024.

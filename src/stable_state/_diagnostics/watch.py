@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar, cast
 import jax
 from jaxtyping import PyTree
 
-from .._arguments import check_callable, check_choice
-from .._messages.errors import DriftError, DriftWarning, warn
-from .._pytrees.diff import Drift
-from .._pytrees.types import is_concrete
+from .._core.arguments import check_callable, check_choice
+from .._core.messages.errors import DriftError, DriftWarning, warn
+from .._core.pytrees.diff import Drift
+from .._core.pytrees.types import is_concrete
 from .compilations import listening
 from .watch_report import Arguments, Returned, explain_recompile, is_news
 

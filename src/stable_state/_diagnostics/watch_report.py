@@ -10,16 +10,16 @@ from jax.core import Tracer
 from jax.tree_util import DictKey, KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._casting.placement import placements
-from .._compat import recompiles_with_profiles
-from .._messages.causes import Cause, Operand, find_causes
-from .._messages.errors import changed_in
-from .._messages.formatting import MOST_LISTED, Record, cause_lines, shorten, spell_change
-from .._pytrees.diff import Drift
-from .._pytrees.paths import by_path, key_name, with_leaves
-from .._pytrees.types import Leaf, is_concrete
-from .._steps.calling import positional_names, snapshot
-from .._tracing.trace import Failure, Trace, attempt, try_trace
+from .._core.casting.placement import placements
+from .._core.compat import recompiles_with_profiles
+from .._core.messages.causes import Cause, Operand, find_causes
+from .._core.messages.errors import changed_in
+from .._core.messages.formatting import MOST_LISTED, Record, cause_lines, shorten, spell_change
+from .._core.pytrees.diff import Drift
+from .._core.pytrees.paths import by_path, key_name, with_leaves
+from .._core.pytrees.types import Leaf, is_concrete
+from .._core.tracing.trace import Failure, Trace, attempt, try_trace
+from .._core.user_steps.calling import positional_names, snapshot
 from .compilations import Signature, changed_numbers, changes, type_or_number
 
 Function = Callable[..., PyTree]

@@ -1,1 +1,1 @@
-"""`memory`, which asks the compiler how much memory a step will take."""
+"""Planning the memory of a step, and `fuse_backward`, which lowers it."""

@@ -1,0 +1,1 @@
+"""`memory`, which asks the compiler how much memory a step will take."""

@@ -1,0 +1,1 @@
+"""`stabilize`, its formats and checkpoints, and the functions that are used beside it."""
