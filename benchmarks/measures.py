@@ -125,6 +125,18 @@ def watched_step():
     return race([rivals[0], None, rivals[1]], rounds=100, repeats=30)
 
 
+def entering_stabilize_loops():
+    """Entering and leaving an empty block, with Flax and all that it imports loaded."""
+    import flax.linen
+    import flax.nnx  # noqa: F401
+
+    def block():
+        with ss.stabilize_loops():
+            pass
+
+    return ["", "", *race([lambda: block], rounds=15)]
+
+
 def layers(values):
     return [
         dict(zip("abcdefghij", values[i : i + 10], strict=True)) for i in range(0, len(values), 10)
@@ -158,6 +170,7 @@ OVERHEAD = {
     "Eager `update`, 30 bf16 leaves": partial(eager_update, bf16),
     "Repeated eager `scan` call": eager_scan,
     "A step of 100 leaves under `watch`": watched_step,
+    "Entering `stabilize_loops`, with Flax loaded": entering_stabilize_loops,
     "First three jitted L-BFGS steps": first_lbfgs_steps,
 }
 GROWTH = {

@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 
 import jax
@@ -31,6 +33,16 @@ def pytest_configure(config):
     folder = config.rootpath / ".pytest_cache" / "xla" / worker
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, default=1, help="run one in this many tests of a file")
+
+
+@pytest.hookimpl(trylast=True)  # `-m` and `--deselect` come first.
+def pytest_collection_modifyitems(config, items):
+    counts = collections.defaultdict(itertools.count)
+    items[:] = [item for item in items if next(counts[item.path]) % config.option.sample == 0]
 
 
 def pytest_collection_finish():

@@ -8,15 +8,20 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-NEED_FLAX = ["docs/integrations.md", "docs/recipes.md", "docs/scale.md"]  # See `integration/`.
+# See `integration/`.
+NEED_FLAX = ["docs/integrations.md", "docs/recipes.md", "docs/scale.md", "docs/tutorial.md"]
 NEED_CUDA_PLUGIN = ["docs/memory.md"]  # See `h100/`.
+TRAINERS = ["Tunix", "Keras"]  # These sections run in `trainers/`.
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-def run_page(page):
-    """Returns the names that the page defines."""
-    blocks, namespace = BLOCK.findall((ROOT / page).read_text()), {}
+def run_page(page, section=None):
+    """Returns the names that the page defines, or one section of it."""
+    sections = (ROOT / page).read_text().split("\n## ")
+    title = lambda text: text.partition("\n")[0]
+    chosen = [s for s in sections if (title(s) == section if section else title(s) not in TRAINERS)]
+    blocks, namespace = BLOCK.findall("\n".join(chosen)), {}
     assert blocks
     for code, want in blocks:
         linecache.cache["train.py"] = len(code), None, code.splitlines(keepends=True), "train.py"

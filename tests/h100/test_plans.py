@@ -90,6 +90,7 @@ def test_page(page):
 
 
 def test_the_benchmark_of_a_stock_model():
-    command = [sys.executable, ROOT / "benchmarks/qwen.py", "--layers", "1", "--only", "float32"]
+    command = [sys.executable, ROOT / "benchmarks/qwen.py", "--layers", "1", "--only", "fused"]
     output = subprocess.check_output([*command, "--table"], text=True)
-    assert "optimizer.mu" in output and " from qwen.py:" in output and "It fits" in output
+    assert "optimizer.mu" in output and "It fits" in output and "fuse_backward" in output
+    assert "new outputs" not in output and "not donated" not in output

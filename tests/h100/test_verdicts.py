@@ -73,14 +73,15 @@ def test_a_file_name_and_a_source_line_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("card", "size", "fraction"), [("A100", 70, 0.83), ("H100", 79, 0.94), ("H200", 120, 0.8)]
+    ("card", "size", "fraction"), [("A100", 70, 0.85), ("H100", 79, 0.96), ("H200", 120, 0.82)]
 )
 def test_it_fits_only_in_what_jax_may_allocate(card, size, fraction, monkeypatch):
     judge = lambda: plan(halve, shaped(size * 5000, 100_000), on=card)
     memory = judge()
     assert memory.fits is False and f"It fits with {FRACTION}={fraction:.2f}" in str(memory)
     monkeypatch.setenv(FRACTION, str(fraction))
-    assert judge().fits
+    roomy = judge()
+    assert roomy.fits and roomy.capacity - roomy.peak >= roomy.margin > 1.6 * GB
     monkeypatch.setenv(FRACTION, str(fraction - 0.01))
     assert not judge().fits
 
@@ -88,7 +89,7 @@ def test_it_fits_only_in_what_jax_may_allocate(card, size, fraction, monkeypatch
 def test_other_fractions(monkeypatch):
     assert "No higher fraction would do" in str(plan(halve, shaped(422_000, 100_000)))
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", ".5")
-    assert "with XLA_CLIENT_MEM_FRACTION=0.59" in str(plan(halve, shaped(250_000, 100_000)))
+    assert "with XLA_CLIENT_MEM_FRACTION=0.61" in str(plan(halve, shaped(250_000, 100_000)))
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "most")
     with pytest.raises(ValueError, match="XLA_CLIENT_MEM_FRACTION must be"):
         plan(halve, shaped(2))
@@ -206,3 +207,18 @@ def test_offloaded_state_is_fetched_one_parameter_at_a_time(bare, options, dtype
     assert memory.temporary < 0.3 * size, memory
     assert sum(memory.parts.values()) == memory.arguments < size / state_bytes * 8 + 0.01 * GB
     assert "host memory" in str(memory)
+
+
+def test_offloaded_state_has_to_fit_in_pinned_memory(monkeypatch):
+    variable = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+    mesh = jax.sharding.Mesh(mesh_of().devices[:1], ("d",))
+    host = NamedSharding(mesh, PartitionSpec(), memory_kind="pinned_host")
+    state = [shaped(2**15, 2**14).update(sharding=host)] * 70  # 70 GiB
+    tx = ss.stabilize(optax.trace(0.9), weights="nearest")
+    state, grads = optax.TraceState(state), shaped(2**15, 2**14)
+    judge = lambda: plan(lambda state, g: tx.update([g] * 70, state)[1], state, grads)
+    monkeypatch.delenv(variable, raising=False)
+    memory = judge()
+    assert not memory.fits and f"set {variable}=72" in str(memory)
+    monkeypatch.setenv(variable, "72")
+    assert judge().fits

@@ -16,7 +16,7 @@ from .._core.pytrees.partition import partition
 from .._core.pytrees.types import is_concrete
 from .._core.tracing.trace import Failure, try_trace
 from .._core.user_steps.calling import StepCall
-from .._core.user_steps.packing import pack, setting_positions, unpack
+from .._core.user_steps.packing import layer_numbers, pack, unpack
 from .compilations import Signature, changed_numbers, changes, listening
 
 # It copies the arguments and returns the call, so that compiling the copy is not counted.
@@ -124,7 +124,7 @@ def _jit(call: StepCall, carry: PyTree) -> tuple[Prepare, PyTree]:
     advance, (start, *args), _ = call.on(carry)
 
     def packed(tree: PyTree) -> PyTree:
-        return pack(tree, settings=setting_positions(tree))
+        return pack(tree, kept_static=layer_numbers(tree))
 
     compiled = jax.jit(lambda carry, args: packed(advance(unpack(carry), *unpack(args))))
     return lambda carry: lambda: unpack(compiled(packed(carry), packed(args))), start

@@ -24,9 +24,9 @@ from .._core.pytrees.types import Kind, Leaf, LeafType, aval_of, is_half, is_ref
 from .._core.tracing.varying import letting_carry_vary
 from .._core.user_steps.calling import Step, snapshot
 from .._core.user_steps.packing import (
+    layer_numbers,
     pack,
     repack,
-    setting_positions,
     static_leaves,
     unpack,
     weak_positions,
@@ -72,7 +72,7 @@ class Body:
             given.check()
             # If `lax` could run this loop by itself, `y` must come out as it would there.
             has_statics = any(static_leaves(tree) for tree in (packed, *args))
-            y = pack(y, settings=setting_positions(y) if has_statics else ())
+            y = pack(y, kept_static=layer_numbers(y) if has_statics else ())
             refuse_escaping_tracers(y, "y", given)
             new = self._restore_types(packed, args, new)
         if type(new) is Unsettled and jit_is_disabled():

@@ -24,14 +24,14 @@ from .._core.compat import jit_is_disabled, lax_cond, lax_switch, make_varying
 from .._core.pytrees.types import Kind, Leaf, as_operand, kind_of, type_of
 from .._core.tracing.program import body_of
 from .._core.tracing.trace import Failure, attempt, discard
-from .._core.user_steps.packing import pack, setting_positions, unpack
+from .._core.user_steps.packing import layer_numbers, pack, unpack
 from .._core.user_steps.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
 from .outputs import Conversion, Outputs, agree, survey, warn_of_differences
 from .wrappers import Function, GetFunction, named_after, wrapper_of
 
 Result = TypeVar("Result")
 BranchOnDrift = Literal["widen", "warn", "raise"]
-Choose = Callable[[list[Function], Sequence[PyTree]], PyTree]
+CallLax = Callable[[list[Function], Sequence[PyTree]], PyTree]
 
 
 def cond(
@@ -138,7 +138,7 @@ def _operands(operands: tuple[PyTree, ...], operand: PyTree) -> tuple[PyTree, ..
 
 
 def _branch(
-    choose: Choose,
+    call_lax: CallLax,
     name: str,
     branches: dict[str, Function],
     operands: tuple[PyTree, ...],
@@ -147,14 +147,14 @@ def _branch(
     check_choice("on_drift", on_drift, "widen", "warn", "raise")
     for label, branch in branches.items():
         check_callable(label, branch)
-    packed = [pack(operand, settings=setting_positions(operand)) for operand in operands]
+    packed = [pack(operand, kept_static=layer_numbers(operand)) for operand in operands]
     for number, operand in enumerate(packed):
         refuse_untyped_arrays(operand, f"operands[{number}]")
     wrapped = {label: wrapper_of(f, _Branch) for label, f in branches.items()}
     ours = {label: branch for label, (branch, _) in wrapped.items()}
 
     def as_they_are() -> PyTree:
-        output, checks = choose([branch.traced_once for branch in ours.values()], packed)
+        output, checks = call_lax([branch.traced_once for branch in ours.values()], packed)
         return _checked(unpack(output), checks)
 
     def surveys() -> dict[str, Outputs]:
@@ -181,7 +181,7 @@ def _branch(
     if on_drift == "warn":
         warn_of_differences(name, outputs)
     converting = [branch.converting(agreement.conversion(label)) for label, branch in ours.items()]
-    arrays, checks = choose(converting, packed)
+    arrays, checks = call_lax(converting, packed)
     leaves = agreement.statics | arrays
     return _checked(agreement.treedef.unflatten([leaves[i] for i in sorted(leaves)]), checks)
 
@@ -214,7 +214,7 @@ def _call(get_function: GetFunction, operands: Sequence[PyTree]) -> tuple[PyTree
     with deferring_checks() as checks:
         output = get_function()(*[unpack(operand) for operand in operands])
     given.check()
-    packed = pack(output, settings=setting_positions(output))
+    packed = pack(output, kept_static=layer_numbers(output))
     refuse_escaping_tracers(packed, "output", given)
     return packed, checks
 

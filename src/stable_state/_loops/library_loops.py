@@ -25,9 +25,8 @@ from .equinox_loops import repair_scan, repair_while_loop
 from .loops import fori_loop, scan, while_loop
 from .rebinding import Function, namespaces_holding, rebind
 
-Repair = Callable[
-    ..., Any
-]  # from the refusing function, `on_drift` and its arguments to its result
+# It takes the function that refused, `on_drift`, and that function's arguments.
+Repair = Callable[..., Any]
 
 WRAP_OPTIMIZER = "wrap the optimizer in stable_state.stabilize(tx)"
 _REPAIRS_BY_DEFAULT = (

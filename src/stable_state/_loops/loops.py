@@ -21,9 +21,9 @@ from .._core.tracing.trace import Failure, attempt, discard
 from .._core.user_steps.calling import check_half_of_pair, split_pair
 from .._core.user_steps.packing import (
     Packed,
+    layer_numbers,
     pack,
     repack,
-    setting_positions,
     unpack,
     weak_positions,
 )
@@ -31,7 +31,7 @@ from .._core.user_steps.statics import refuse_unsliced_data, refuse_untyped_arra
 from .body import Body, LoopOnDrift, Policy
 from .restarts import collecting_restarts
 from .totals import Loop, run_with_totals
-from .widening import holding, note_widening, widened
+from .widening import note_widening, widened, widened_to_hold
 from .wrappers import Function, GetFunction, named_after, wrapper_of
 
 Carry = TypeVar("Carry")
@@ -100,7 +100,7 @@ def scan(
     check_callable("f", f)
     policy = _policy(on_drift, check_values)
     body, _alive = wrapper_of(f, _scan_body, policy)
-    rows = pack(xs, settings=setting_positions(xs))
+    rows = pack(xs, kept_static=layer_numbers(xs))
     if type(rows) is Packed:
         refuse_unsliced_data(rows, length)
     options = length, reverse, unroll, _split_transpose
@@ -109,9 +109,8 @@ def scan(
         output = lax_scan(body, carry, rows, *options)
         if type(output) is tuple:
             return output[0], (output[1], None)
-        ((_, end), (_, ys)), pair = one_level(
-            output
-        )  # Keep the body's kind of pair, as `lax` does.
+        # Keep the body's kind of pair, as `lax` does.
+        ((_, end), (_, ys)), pair = one_level(output)
         return end, (ys, pair)
 
     end, (ys, pair) = _run(loop, init, policy)
@@ -236,7 +235,7 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
     """Calls `loop` on the packed initial carry, and widens that until the body accepts it."""
     start = packed = pack(init, as_carry=True)
     refuse_untyped_arrays(packed, "carry")
-    settings: frozenset[int] = frozenset()
+    kept_static: frozenset[int] = frozenset()
     as_in_lax = None  # the start that `lax` would take, if ours is wider
     while True:
         with collecting_restarts() as requests:
@@ -254,11 +253,11 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
                 elif as_in_lax is not None:  # The body takes only the dtypes that `lax` gives it.
                     packed, as_in_lax = as_in_lax, None
                     continue
-                elif not settings and setting_positions(init):
+                elif not kept_static and layer_numbers(init):
                     # `lax` traces the Python numbers in Equinox layers, and a layer can object to
                     # that with any error. So we try once more, and keep them as Python numbers.
-                    settings = setting_positions(init)
-                    start = packed = pack(init, as_carry=True, settings=settings)
+                    kept_static = layer_numbers(init)
+                    start = packed = pack(init, as_carry=True, kept_static=kept_static)
                     continue
                 else:
                     note_widening(error, init, unpack(packed))
@@ -266,7 +265,7 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
 
             # The user's own values are widened, so that 0.1 is not rounded twice nor 1000 wrapped.
             leaves = jax.tree.leaves(init)
-            held = {i: holding(target, leaves[i]) for i, target in targets.items()}
+            held = {i: widened_to_hold(target, leaves[i]) for i, target in targets.items()}
             rounded = {i: x for i, x in targets.items() if x != held[i] and is_half(x.dtype)}
             if rounded and packed is start:
                 with np.errstate(over="ignore"):

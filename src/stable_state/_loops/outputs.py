@@ -29,7 +29,7 @@ from .._core.pytrees.rules import (
 )
 from .._core.pytrees.types import Leaf, LeafType, aval_of, type_of
 from .._core.tracing.trace import trace
-from .._core.user_steps.packing import setting_positions, unpack
+from .._core.user_steps.packing import layer_numbers, unpack
 
 
 @jax.tree_util.register_static
@@ -40,7 +40,7 @@ class Outputs:
     Attributes:
         leaves: Each leaf by path, with a `ShapeDtypeStruct` in place of an array or scalar.
         values: The type of each array or scalar, and its value if that is a constant.
-        settings: The Python numbers in Equinox layers, which stay Python numbers if they can.
+        numbers: The Python numbers in Equinox layers, which stay Python numbers if they can.
         checks: The message of each value check in the branch, and the axes its flag varies over.
         sites: The line that made each array.
         returned_at: The function's `return` line, for leaves that no line made.
@@ -49,7 +49,7 @@ class Outputs:
     treedef: PyTreeDef
     leaves: dict[KeyPath, Leaf]
     values: dict[KeyPath, Value]
-    settings: dict[KeyPath, complex]
+    numbers: dict[KeyPath, complex]
     checks: dict[str, Axes]
     sites: dict[KeyPath, Site | None]
     returned_at: Site | None
@@ -58,7 +58,7 @@ class Outputs:
     def signature(self) -> Hashable:
         """A value that is equal for two branches only if `lax` accepts them together."""
         leaves = (self.values[k].type if k in self.values else id(self) for k in self.leaves)
-        return self.treedef, tuple(leaves), *self.settings.items(), *self.checks.items()
+        return self.treedef, tuple(leaves), *self.numbers.items(), *self.checks.items()
 
 
 class Conversion(NamedTuple):
@@ -96,14 +96,14 @@ class Agreement:
 
 def survey(run: Callable[[], tuple[PyTree, Checks]], function: Callable[..., object]) -> Outputs:
     """Traces `run`, which returns the packed output of the user's `function` and its checks."""
-    settings = {}
+    numbers = {}
     checks = {}
 
     def unpacked_output() -> PyTree:
         packed, flags = run()
         output = unpack(packed)
         items = jax.tree.leaves_with_path(output)
-        settings.update(items[position] for position in sorted(setting_positions(output)))
+        numbers.update(items[position] for position in sorted(layer_numbers(output)))
         checks.update({message: type_of(flag).varying for message, flag in flags.items()})
         return output
 
@@ -112,7 +112,7 @@ def survey(run: Callable[[], tuple[PyTree, Checks]], function: Callable[..., obj
     values = {k: Value(type_of(traced.leaves[k]), literals.get(k)) for k in traced.output_paths}
     sites = output_sites(traced)
     returned_at = site_of_return(function)
-    return Outputs(traced.treedef, traced.leaves, values, settings, checks, sites, returned_at)
+    return Outputs(traced.treedef, traced.leaves, values, numbers, checks, sites, returned_at)
 
 
 def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreement:
@@ -123,9 +123,9 @@ def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreem
     agreement = Agreement(first.treedef)
     failed = set()
     for position, (keys, leaf) in enumerate(first.leaves.items()):
-        setting = first.settings.get(keys)
-        if setting is not None and all(other.settings.get(keys) == setting for other in others):
-            agreement.statics[position] = setting
+        number = first.numbers.get(keys)
+        if number is not None and all(other.numbers.get(keys) == number for other in others):
+            agreement.statics[position] = number
             continue
         if not all(keys in output.values for output in outputs):
             agreement.statics[position] = leaf

@@ -42,7 +42,7 @@ from .._core.user_steps.calling import Step, StepCall
 from .._core.user_steps.carried import ArgumentNumbers
 from .guard import refused_by_default
 from .totals import trace_in_float32, warn_of_stalling
-from .widening import holding, note_widening, widened, wider_dtypes
+from .widening import note_widening, widened, widened_to_hold, wider_dtypes
 
 Carry = TypeVar("Carry")
 
@@ -220,7 +220,7 @@ def _targets(
         target = join_shapes(join_varying(target, after), after)
         if target != before:
             targets[drift.keys] = (
-                holding(target, given[drift.keys]) if drift.keys in given else target
+                widened_to_hold(target, given[drift.keys]) if drift.keys in given else target
             )
     return targets
 

@@ -43,7 +43,7 @@ def wider_dtypes(comparison: Comparison, literals: Literals) -> dict[int, LeafTy
     return wider
 
 
-def holding(target: LeafType, initial: Leaf) -> LeafType:
+def widened_to_hold(target: LeafType, initial: Leaf) -> LeafType:
     """Returns `target`, or a wider type if `target` cannot hold the initial value."""
     value = Value.of(initial)
     return target if value.fits(target.dtype) else join_dtypes([Value(target), value])

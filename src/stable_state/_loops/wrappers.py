@@ -37,7 +37,7 @@ def wrapper_of(
     return wrapper, alive
 
 
-def named_after(function: Function, wrapper: Function) -> Function:
+def named_after(function: Any, wrapper: Function) -> Function:
     """Makes errors name `function` and its arguments, as `functools.wraps` would, but weakly."""
     is_weak = type(function).__weakrefoffset__
     vars(wrapper)["__wrapped__"] = weakref.proxy(function) if is_weak else function

@@ -19,7 +19,7 @@ from .._core.pytrees.partition import partition
 from .._core.pytrees.types import DType, Kind, Leaf, default_float, dtype_of, is_half, kind_of
 from .._core.tracing.trace import trace
 from .._core.user_steps.calling import split_pair
-from .._core.user_steps.packing import floats_in_own_modules, setting_positions
+from .._core.user_steps.packing import floats_in_own_modules, layer_numbers
 
 Integers = Literal["skip", "lift"]
 First = TypeVar("First")
@@ -104,8 +104,8 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
             around_jax[:] = [combine]
             return value, arrays
 
-        settings = setting_positions(arguments, even_if_traced=True)
-        kinds = {i: kind_of(dtype_of(x)) for i, x in enumerate(leaves) if i not in settings}
+        in_layers = layer_numbers(arguments, even_if_traced=True)
+        kinds = {i: kind_of(dtype_of(x)) for i, x in enumerate(leaves) if i not in in_layers}
         numeric = {i: leaves[i] for i, kind in kinds.items() if kind != Kind.OPAQUE}
         primals = {i: x for i, x in numeric.items() if allow_int or kinds[i] >= Kind.FLOAT}
         lifted = {i: x for i, x in numeric.items() if kinds[i] == Kind.INT}

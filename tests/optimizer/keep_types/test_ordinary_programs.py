@@ -98,3 +98,10 @@ def test_an_edit_keeps_the_training_that_is_in_the_residuals(bare, options):
     assert state.residuals.all()
     assert_same_bits(ss.convert_state(ss.plain_state(state), state).residuals, state.residuals)
     assert not ss.convert_state(ss.plain_state(state), jax.eval_shape(tx.init, W)).residuals.any()
+
+
+@pytest.mark.parametrize("bare", [optax.contrib.dog(), optax.contrib.schedule_free_adamw(0.1)])
+@pytest.mark.parametrize("dtype", [f32, bf16])
+def test_init_under_a_trace_that_closes_over_the_weights(bare, dtype):
+    tx, w = ss.stabilize(bare, state_dtype=bf16), jnp.ones((4, 4), dtype)
+    assert_same_bits(jax.jit(lambda: tx.init(w))(), tx.init(w))

@@ -15,7 +15,7 @@ from ..messages.errors import (
     drift_message,
     warn,
 )
-from ..pytrees.diff import Change, Choose, Comparison, Drift, compare_dtypes
+from ..pytrees.diff import Change, ChooseDtype, Comparison, Drift, compare_dtypes
 from ..pytrees.rules import only_strengthened, refusal
 from ..pytrees.types import (
     DType,
@@ -98,7 +98,7 @@ def _drifts(comparisons: Sequence[Comparison]) -> list[Drift]:
     return [drift for drift in drifts if not only_strengthened(drift.before, drift.after)]
 
 
-def recast(tree: PyTree, choose: Choose) -> PyTree:
+def recast(tree: PyTree, choose: ChooseDtype) -> PyTree:
     return enforce([compare_dtypes(tree, choose)], "the tree")[0]
 
 

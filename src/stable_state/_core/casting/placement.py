@@ -173,6 +173,8 @@ def place_like(x: Leaf, like: Leaf) -> Leaf:
 
 
 def laid_out_like(x: Array, like: Leaf) -> Array:
+    if not is_concrete(x):  # Under a trace, even a copy of a concrete array is a tracer.
+        return x
     if x.ndim < 2 or compat.axis_order(like) in (None, compat.axis_order(x)):
         return x
     return jax.device_put(x, like.format)

@@ -120,10 +120,10 @@ def compare(before: PyTree, after: PyTree, root: str = "") -> Comparison:
     return Comparison(leaves, treedef, changes, [], after, root)
 
 
-Choose = Callable[[int, DType], DType | None]
+ChooseDtype = Callable[[int, DType], DType | None]
 
 
-def compare_dtypes(tree: PyTree, choose: Choose, root: str = "") -> Comparison:
+def compare_dtypes(tree: PyTree, choose: ChooseDtype, root: str = "") -> Comparison:
     """Compares `tree` with a copy that has the dtypes from `choose(position, dtype)`."""
     leaves, treedef = jax.tree.flatten(tree)
     changes = []

@@ -232,7 +232,6 @@ def python_zero(kind: Kind) -> complex:
 
 
 def _operand(leaf: LeafType) -> complex | DType:
-    signed = (
-        leaf.weak_type and leaf.dtype.kind != "u"
-    )  # A weak unsigned type comes from `as_operand`.
+    # A weak unsigned type comes from `as_operand`.
+    signed = leaf.weak_type and leaf.dtype.kind != "u"
     return python_zero(leaf.kind) if signed else leaf.dtype

@@ -190,9 +190,7 @@ def needed_for(
     return kept[::-1]
 
 
-def in_stages(
-    eqns: Iterable[JaxprEqn], earliest: Mapping[Var | JaxprEqn, int]
-) -> dict[int, list[JaxprEqn]]:
+def in_stages(eqns: Iterable[JaxprEqn], earliest: Mapping[Any, int]) -> dict[int, list[JaxprEqn]]:
     """Puts each equation in the first stage that has its operands. Side effects keep their order.
 
     `earliest` gives the stage in which a variable arrives, or before which an equation may not

@@ -19,7 +19,7 @@ from ..pytrees.types import Leaf, is_python_scalar
 from ..tracing.trace import Trace, try_trace
 from .carried import ArgumentNumbers, CarriedArguments
 from .nnx_objects import is_nnx_object
-from .packing import setting_positions
+from .packing import layer_numbers
 
 Step = Callable[..., Any]
 
@@ -124,7 +124,7 @@ class StepCall:
 
         leaves = by_path(carry)
         numbers = [keys for keys, leaf in leaves.items() if is_python_scalar(leaf)]
-        in_layers = [list(leaves)[position] for position in setting_positions(carry)]
+        in_layers = [list(leaves)[position] for position in layer_numbers(carry)]
         has_numbers = any(is_python_scalar(leaf) for leaf in jax.tree.leaves(values))
         choices = [replay(in_layers, hides) for hides in sorted({False, has_numbers})]
         if len(numbers) > len(in_layers):

@@ -4,8 +4,8 @@
 children are its arrays, and whose static data holds the rest. A carry also records which leaves
 were weakly typed at the start, since `lax` may have promoted them by the time the body sees them.
 
-A "setting" is a Python number in one of Equinox's layers, such as a dropout rate. The layer
-branches on its value, so it must not be traced.
+A Python number in one of Equinox's layers, such as a dropout rate, must not be traced, because the
+layer branches on its value.
 """
 
 import dataclasses
@@ -63,10 +63,10 @@ class Packed:
 jax.tree_util.register_pytree_node(Packed, lambda p: (p.arrays, p.layout), Packed)
 
 
-def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()) -> PyTree:
+def pack(tree: PyTree, *, as_carry: bool = False, kept_static: Collection[int] = ()) -> PyTree:
     """Packs the tree if that is needed, and otherwise returns it as it is.
 
-    The Python numbers at the positions in `settings` are kept static.
+    The Python numbers at the positions in `kept_static` are not traced.
     """
     if tree is None:
         return None
@@ -79,7 +79,7 @@ def pack(tree: PyTree, *, as_carry: bool = False, settings: Collection[int] = ()
         operand = as_operand(leaf) if type(leaf) is int else leaf
         if (
             (aval is None and not is_traceable(leaf))
-            or (settings and position in settings)
+            or (kept_static and position in kept_static)
             or (operand is not leaf and not as_carry)
         ):
             statics.append((position, type(leaf), _as_cache_key(leaf)))
@@ -158,8 +158,8 @@ def _is_from_jax(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in ("jax", "jaxlib", "numpy")
 
 
-def setting_positions(tree: PyTree, *, even_if_traced: bool = False) -> frozenset[int]:
-    """Returns the positions of the settings among the tree's leaves.
+def layer_numbers(tree: PyTree, *, even_if_traced: bool = False) -> frozenset[int]:
+    """Returns the positions of the Python numbers in Equinox's layers.
 
     `jit` and `lax` turn a Python number into a weak array. With `even_if_traced`, such arrays count
     too, if Equinox declares their field as a Python number.

@@ -63,10 +63,12 @@ def obstacles_outside_scans(flow: Flow, gates: Gates, is_repeated: bool) -> list
     if is_repeated:
         for eqn, gradients in list(gates.joins.items())[:1]:
             cause = f"`{eqn.primitive.name}` takes them all at once"
-            found.append(Obstacle(eqn, cause, _ADVICE_ON_JOINS, _like(flow, gradients)))
+            found.append(Obstacle(eqn, cause, _ADVICE_ON_JOINS, _weights_like(flow, gradients)))
     elif gates.by_pass and best_cut(flow, after_effects=False).saves_memory:
         eqn = [x for x in flow.program.eqns if x in flow.backward and has_side_effects(x)][-1]
-        found.append(Obstacle(eqn, _effect(eqn), _ADVICE_ON_EFFECTS, _like(flow, flow.gradients)))
+        found.append(
+            Obstacle(eqn, _effect(eqn), _ADVICE_ON_EFFECTS, _weights_like(flow, flow.gradients))
+        )
     return found
 
 
@@ -80,7 +82,9 @@ def obstacles_in_other_passes(flow: Flow, largest: list[JaxprEqn]) -> list[Obsta
         gates = gates_of(alone)
         if (gates.by_pass or gates.joins) and best_cut(alone).saves_memory:
             cause = "the step has two large backward passes, and only one of them can be fused"
-            found.append(Obstacle(eqns[-1], cause, _ADVICE_ON_PASSES, _like(flow, alone.gradients)))
+            found.append(
+                Obstacle(eqns[-1], cause, _ADVICE_ON_PASSES, _weights_like(flow, alone.gradients))
+            )
     return found
 
 
@@ -131,7 +135,7 @@ def _effect(eqn: JaxprEqn) -> str:
     return f"its `{eqn.primitive.name}` has a side effect, and must run exactly as it is written"
 
 
-def _like(flow: Flow, gradients: Collection[Var]) -> list[Var]:
+def _weights_like(flow: Flow, gradients: Collection[Var]) -> list[Var]:
     """Returns the inputs that have the type of one of these gradients, and that the pass reads."""
     types = {(size(var), nbytes(var)) for var in gradients}
     eqns = itertools.takewhile(lambda eqn: eqn not in flow.backward, flow.program.eqns)

@@ -72,13 +72,13 @@ def convert_state(state: PyTree, like: Tree) -> Tree:
     state = with_wrappers(state, template)
     wrappers = wrappers_in(state)
     residuals = {k: x for w in wrappers.values() for k, x in by_names(residuals_of(w)).items()}
-    source = _Source(_stored_leaves(state), wrappers, on_device(residuals))
+    source = _SavedState(_stored_leaves(state), wrappers, on_device(residuals))
     _check_leaves(source.leaves, template)
     return cast_like(source.stored_like(like, (), None), like)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Source:
+class _SavedState:
     """The parts of the saved state, by their paths in the plain state or in the parameters."""
 
     leaves: dict[Names, Stored]

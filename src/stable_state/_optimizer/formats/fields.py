@@ -2,8 +2,8 @@
 
 A field of optax's that is not listed here stays in float32, and the state of other optimizers is
 narrowed to bfloat16 at most. Classes are identified by name, because older optax exports few of
-them. `tests/low_precision/test_tracking.py` compares each entry with a float32 run on four kinds of
-problem, and gives the reason for each class that is left out.
+them. `test_tracking.py` compares each entry with a float32 run on four kinds of problem, and
+gives the reason for each class that is left out.
 """
 
 from collections.abc import Callable

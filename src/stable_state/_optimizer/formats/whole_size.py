@@ -38,9 +38,9 @@ class _Sized(type):
 
 
 @functools.cache
-def sized_class(whole_size: int) -> type[EightBitState]:
+def sized_class(whole_size: int) -> Any:
     attributes = {"__slots__": (), "__module__": "stable_state", "whole_size": whole_size}
-    return _Sized("EightBitState", (EightBitState,), attributes)  # pyright: ignore[reportReturnType]
+    return _Sized("EightBitState", (EightBitState,), attributes)
 
 
 sized_class.__module__ = "stable_state._storage"  # Pickles refer to it by this name.

@@ -16,7 +16,7 @@ from ..._core.casting.placement import (
     vary_beside,
 )
 from ..._core.messages.errors import DriftError, OutgrownStateError, drift_error
-from ..._core.pytrees.diff import Change, Choose, Comparison, compare, compare_dtypes
+from ..._core.pytrees.diff import Change, ChooseDtype, Comparison, compare, compare_dtypes
 from ..._core.pytrees.paths import by_names, counterparts
 from ..._core.pytrees.rules import is_coarse, join_varying
 from ..._core.pytrees.types import (
@@ -99,7 +99,7 @@ class KeepTypes:
             new_state = in_memory_spaces(new_state, memory_spaces)
         return non_floats.complete(updates), new_state
 
-    def dtypes_of_updates(self, updates: PyTree, grads: PyTree, params: PyTree) -> Choose:
+    def dtypes_of_updates(self, updates: PyTree, grads: PyTree, params: PyTree) -> ChooseDtype:
         """Returns a function that gives each update the dtype that `updates_like` asks for."""
         if self.updates_like is None:
             return lambda *_: None

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from ..._core.casting.enforce import floats_like, recast
 from ..._core.casting.placement import in_memory_spaces, on_device
 from ..._core.messages.formatting import spell_leaves
-from ..._core.pytrees.diff import Choose
+from ..._core.pytrees.diff import ChooseDtype
 from ..._core.pytrees.paths import Names, by_names, names_of
 from ..._core.pytrees.types import (
     DType,
@@ -75,7 +75,7 @@ class LowPrecision:
     probed: Optimizer
     settings: Settings
     key: Key | None
-    dtypes_of_updates: Callable[[PyTree, PyTree, PyTree], Choose]
+    dtypes_of_updates: Callable[[PyTree, PyTree, PyTree], ChooseDtype]
 
     def init(self, params: PyTree) -> optax.OptState:
         if is_placeholder(params):

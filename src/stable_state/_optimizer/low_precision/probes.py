@@ -21,7 +21,7 @@ from .promotion import Promotion, showing_own_dtypes
 from .selection import Preferences, Selection, select, weight_copies
 
 
-class Source(NamedTuple):
+class Dependencies(NamedTuple):
     """What one update is computed from."""
 
     is_zero: bool
@@ -45,7 +45,7 @@ class Probe:
         self._floats = [_typed_as(x, model.get(names_of(k))) for k, x in items if is_inexact(x)]
         # These are keyed by the promotion's frozen weights, or `None` if there is no promotion.
         self._inits: dict[object, Trace | Failure] = {}
-        self._sources: dict[object, dict[KeyPath, Source] | None] = {}
+        self._sources: dict[object, dict[KeyPath, Dependencies] | None] = {}
 
     def frozen_weights(self, promotion: Promotion) -> frozenset[Names]:
         """Returns the weights whose update is zero whatever the gradient and the step."""
@@ -102,17 +102,19 @@ class Probe:
             floats = [jnp.ones(x.shape, x.dtype) if _lacks_values(x) else x for x in self._floats]
             return with_places(self._call_init(floats, promotion))
 
-    def _any_sources(self, promotion: Promotion) -> dict[KeyPath, Source] | None:
+    def _any_sources(self, promotion: Promotion) -> dict[KeyPath, Dependencies] | None:
         """Some optimizers refuse half precision, so they are traced on promoted floats."""
         return self._sources_of_updates(None) or self._sources_of_updates(promotion)
 
-    def _sources_of_updates(self, promotion: Promotion | None) -> dict[KeyPath, Source] | None:
+    def _sources_of_updates(
+        self, promotion: Promotion | None
+    ) -> dict[KeyPath, Dependencies] | None:
         key = promotion and promotion.frozen
         if key not in self._sources:
             self._sources[key] = self._find_sources(promotion)
         return self._sources[key]
 
-    def _find_sources(self, promotion: Promotion | None) -> dict[KeyPath, Source] | None:
+    def _find_sources(self, promotion: Promotion | None) -> dict[KeyPath, Dependencies] | None:
         init = self._init(promotion)
         if isinstance(init, Failure):
             return None
@@ -130,7 +132,7 @@ class Probe:
         copies = [node for keys, node in inputs if keys[0].idx == 2 and is_copy[keys[1].idx]]
         graph.mark([grads, params, copies])
         return {
-            keys: Source(node.is_zero, *(bool(node.marks & bit) for bit in (1, 2, 4)))
+            keys: Dependencies(node.is_zero, *(bool(node.marks & bit) for bit in (1, 2, 4)))
             for keys, node in zip(step.output_paths, graph.outputs, strict=True)
         }
 

@@ -1,7 +1,7 @@
 """Choosing the format of each leaf of a state.
 
-The user's `store` comes first. Otherwise a leaf is narrowed only if `fields` allows
-it, it is elementwise, and it is not a copy of the weights. To learn the last two, `init` is traced.
+The user's `store` comes first. Otherwise a leaf is narrowed only if `fields` allows it, it is
+elementwise, and it is not a copy of the weights. To learn the last two, `init` is traced.
 """
 
 import dataclasses
