@@ -222,3 +222,12 @@ def test_offloaded_state_has_to_fit_in_pinned_memory(monkeypatch):
     assert not memory.fits and f"set {variable}=72" in str(memory)
     monkeypatch.setenv(variable, "72")
     assert judge().fits
+
+
+def test_arrays_that_are_committed_to_one_device():
+    tx = ss.stabilize(optax.adam(0.1))
+    w = jax.device_put(jnp.ones((512, 512)), jax.devices()[0])
+    assert ss.memory(jax.jit(halve, out_shardings=w.sharding), w, on="H100").peak == 2 * w.nbytes
+    state = jax.device_put(tx.init(w), w.sharding.with_memory_kind("pinned_host"))
+    memory = ss.memory(jax.jit(tx.update, donate_argnums=1), w, state, w, on="H100")
+    assert 2 * w.nbytes <= memory.host < 2.1 * w.nbytes

@@ -108,7 +108,7 @@ def name_of(case):
     ids=name_of,
 )
 def test_optax_with_narrow_state(case):
-    run([case], state_dtype="8bit")
+    run([case], state_dtype="8bit", weights="nearest")  # Many of them pass no `params`.
 
 
 @pytest.mark.parametrize("case", sample(), ids=name_of)

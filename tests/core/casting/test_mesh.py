@@ -126,7 +126,7 @@ def test_equal_replicas_stay_equal_in_shard_map(options):
 def test_sharded_codes_exchange_only_scalars(kind, shape, spec):
     tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
     x = jax.random.normal(jax.random.key(0), shape)
-    step = jax.jit(lambda state, x: tx.update(x, state)[1])
+    step = jax.jit(lambda state, x: tx.update(x, state, x)[1])
     sharded = put(x, mesh_of(kind), *spec)
     state, compiles = run_counting(lambda state: step(state, sharded), tx.init(sharded))
     assert (compiles, set(collectives(step, state, sharded))) == (1, {("all-reduce", "s8[]")})

@@ -1,5 +1,6 @@
 """Programs that work with bare optax, and once were refused when wrapped."""
 
+import pickle
 import warnings
 
 import jax
@@ -105,3 +106,13 @@ def test_an_edit_keeps_the_training_that_is_in_the_residuals(bare, options):
 def test_init_under_a_trace_that_closes_over_the_weights(bare, dtype):
     tx, w = ss.stabilize(bare, state_dtype=bf16), jnp.ones((4, 4), dtype)
     assert_same_bits(jax.jit(lambda: tx.init(w))(), tx.init(w))
+
+
+def test_only_an_eager_update_of_wide_weights_may_leave_out_the_params():
+    tx, grads = ss.stabilize(optax.sgd(0.5, 0.9), **EIGHT_BIT), jnp.ones(2)
+    wide, narrow = tx.init(grads), tx.init(grads.astype(bf16))
+    for state in wide, pickle.loads(pickle.dumps(wide)), tx.update(grads, wide)[1]:
+        assert (tx.update(grads, state)[0] <= -0.5).all()
+    for update, state in (tx.update, narrow), (jax.jit(tx.update), wide):
+        with pytest.raises(ValueError, match="needs the weights"):
+            update(grads, state)

@@ -4,6 +4,7 @@ import importlib.metadata
 import math
 import os
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -36,7 +37,15 @@ def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
         ) from error
     mesh = _mesh_like(arrays, _described(card, exported.nr_devices))
     replicated = NamedSharding(mesh, PartitionSpec())
-    shardings = exported.in_shardings_jax(mesh)
+    given = [x.sharding for x in arrays], options.out_shardings
+    if mesh.size == 1 and any(s and not isinstance(s, NamedSharding) for s in chain(*given)):
+        # An export cannot put a single device's sharding on a mesh. Only its memory matters.
+        host = replicated.with_memory_kind("pinned_host")
+        shardings, out_shardings = (
+            [host if s and s.memory_kind == "pinned_host" else None for s in each] for each in given
+        )
+    else:
+        shardings, out_shardings = exported.in_shardings_jax(mesh), exported.out_shardings_jax(mesh)
     placed = [x.update(sharding=s or replicated) for x, s in zip(arrays, shardings, strict=True)]
 
     def planned_step(*values: jax.Array) -> list[jax.Array]:
@@ -48,7 +57,7 @@ def lowered_for(card: Card, step: FlatStep) -> jax.stages.Lowered:
         return jax.jit(
             planned_step,
             donate_argnums=options.donated,
-            out_shardings=list(exported.out_shardings_jax(mesh)),
+            out_shardings=list(out_shardings),
             keep_unused=options.keep_unused,
         ).lower(*placed)
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Primitive
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from ..._core.pytrees.partition import partition
@@ -113,15 +114,18 @@ def _is_input(leaf: Leaf) -> bool:
 
 
 def _abstract(x: Leaf) -> jax.ShapeDtypeStruct:
-    if isinstance(x, jax.ShapeDtypeStruct):
-        if getattr(x.sharding, "memory_kind", None) != "pinned_host":
-            return x
-        # After `x.update(sharding=...)`, newer JAX may still type it as on the device.
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding, weak_type=x.weak_type)
     if is_ref(x):
         mesh = getattr(x.sharding, "mesh", None)
         sharding = None if mesh is None or mesh.empty else x.sharding
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    is_struct = isinstance(x, jax.ShapeDtypeStruct)
+    sharding = x.sharding if getattr(x, "committed", is_struct) else None
+    is_on_host = sharding is not None and sharding.memory_kind == "pinned_host"
+    if is_struct and not is_on_host:
+        return x
+    # Only a new struct with a named sharding has the host's memory in its type.
+    if sharding is not None and is_on_host and not isinstance(sharding, NamedSharding):
+        mesh = Mesh(list(sharding.device_set), ("gpus",))
+        sharding = NamedSharding(mesh, PartitionSpec(), memory_kind="pinned_host")
     own = jax.typeof(x)
-    sharding = x.sharding if getattr(x, "committed", False) else None
     return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type, sharding=sharding)

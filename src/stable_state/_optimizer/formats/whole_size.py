@@ -7,6 +7,8 @@ Whatever rebuilds a named tuple from a template keeps the class, as JAX, Flax, O
 
 JAX compares the classes of named tuples to match two trees. All these classes are equal to
 `EightBitState`, so a state that was resized, unpickled or built by hand matches a fresh one.
+
+The class also says whether all weights were wide, for an eager `update` that gets no `params`.
 """
 
 import copyreg
@@ -17,12 +19,14 @@ import jax
 from jax.core import Tracer
 from jaxtyping import PyTree
 
+from ..._core.compat import any_staged
 from .eight_bit import is_byte_array
 from .states import EightBitState
 
 
 class _Sized(type):
     whole_size: int
+    has_wide_weights: bool
 
     def __eq__(cls, other: object) -> bool:
         return other is EightBitState or isinstance(other, _Sized)
@@ -38,18 +42,28 @@ class _Sized(type):
 
 
 @functools.cache
-def sized_class(whole_size: int) -> Any:
-    attributes = {"__slots__": (), "__module__": "stable_state", "whole_size": whole_size}
+def sized_class(whole_size: int, has_wide_weights: bool) -> Any:
+    facts = {"whole_size": whole_size, "has_wide_weights": has_wide_weights}
+    attributes = {"__slots__": (), "__module__": "stable_state", **facts}
     return _Sized("EightBitState", (EightBitState,), attributes)
 
 
 sized_class.__module__ = "stable_state._storage"  # Pickles refer to it by this name.
-copyreg.pickle(_Sized, lambda cls: (sized_class, (cls.whole_size,)))
+copyreg.pickle(_Sized, lambda cls: (sized_class, (cls.whole_size, cls.has_wide_weights)))
 
 
-def with_whole_size(state: PyTree) -> PyTree:
+def with_whole_size(state: PyTree, has_wide_weights: bool = False) -> PyTree:
     """Records the size of an `"8bit"` state that is whole. Any other state needs none."""
-    return sized_class(_size(state))(*state) if isinstance(state, EightBitState) else state
+    if not isinstance(state, EightBitState):
+        return state
+    return sized_class(_size(state), has_wide_weights)(*state)
+
+
+def protects_nothing(state: PyTree) -> bool:
+    """Under `jit` the class cannot say, as the trace would be reused for one that is equal."""
+    kind = type(state)
+    is_wide = isinstance(kind, _Sized) and kind.has_wide_weights
+    return is_wide and not any_staged(jax.tree.leaves(state))
 
 
 def is_split(state: EightBitState) -> bool | None:

@@ -42,7 +42,7 @@ def fresh_state(
         residuals = shard_like_parameters(vary_beside(residuals, floats), floats)
     state = wrap(plan.wrapper, stored, noise, residuals)
     state = state._replace(inner=shard_like_parameters(state.inner, floats))
-    return state if types_show_shards() else with_whole_size(state)
+    return state if types_show_shards() else with_whole_size(state, not plan.protected)
 
 
 def _stored_state(inner: Optimizer, parts: Parts, plan: Plan, params: PyTree) -> PyTree:

@@ -38,6 +38,7 @@ from ..formats.storage import (
     wrap,
 )
 from ..formats.weights import round_onto_weights, with_residuals
+from ..formats.whole_size import protects_nothing
 from ..inspection.extra_args import adapt_extra_args
 from .fresh_state import fresh_state
 from .models import model_of, model_without_params, trained
@@ -160,7 +161,8 @@ class LowPrecision:
         if params is None:
             plan = self._planner.plan(grads, model_without_params(self.settings, grads, state))
             may_be_protected = isinstance(state, PrecisionState | EightBitState)
-            if plan.protected or (may_be_protected and self.settings.may_protect):
+            may_be_protected &= self.settings.may_protect and not protects_nothing(state)
+            if plan.protected or may_be_protected:
                 raise _needs_params(grads, plan.protected or plan.model)
         else:
             plan = self._planner.plan(weights, model_of(weights))
