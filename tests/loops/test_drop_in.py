@@ -72,6 +72,8 @@ def test_a_widened_loop_frees_its_body_at_once():
     try:
         ss.fori_loop(0, 2, body, bf16(0))
         del body
+        if jax.__version_info__ < (0, 7):  # Its own error is in a cycle with the body.
+            gc.collect()
         assert reference() is None
     finally:
         gc.enable()

@@ -41,8 +41,9 @@ def step_that_overflows(tx, overflows):
         if isinstance(layers, list):
             for w in layers:
                 x = layer(x, w)
-            return x.sum()
-        return lax.scan(lambda x, w: (layer(x, w), None), x, layers)[0].sum()
+        else:
+            x, _ = lax.scan(lambda x, w: (layer(x, w), None), x, layers)
+        return (x**2).mean()  # Under a sum, the top layer need not wait for the first pass.
 
     def step(layers):
         updates, state = tx.update(jax.grad(loss)(layers), tx.init(layers), layers)

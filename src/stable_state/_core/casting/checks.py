@@ -146,7 +146,8 @@ def raise_if_broken(leaves: list[Leaf], positions: Collection[int], checks: Chec
     if axes := type_of(last).varying:
         last = jax.lax.pmax(last, tuple(sorted(axes, key=str)))
     # Only a scalar goes through the callback, since an array would be gathered onto one device.
-    failed = eqx.branched_error_if(jnp.zeros((), bool), last >= 0, last, list(staged))
+    with jax.check_tracer_leaks(False):  # On older JAX, Equinox itself fails that check.
+        failed = eqx.branched_error_if(jnp.zeros((), bool), last >= 0, last, list(staged))
     compat.forget_copied_locals()
     return [_after(failed, x) if i in positions else x for i, x in enumerate(leaves)]
 
