@@ -204,14 +204,23 @@ POOL = [0, -7, 300, 1001, 0.5, 70000.0, True, i8(-100), jnp.uint8(200), jnp.int1
 POOL += [f16(1 + 2**-10), bf16(2**30), f32(1 + 2**-20)]
 
 
+def is_flag_and_integer(values):
+    return {"b"} < {jnp.asarray(value).dtype.kind for value in values} <= set("biu")
+
+
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(st.sampled_from(POOL), min_size=2, max_size=3), st.integers(-1, 3))
 def test_random_branches_against_lax_and_python(values, index):
     branches = [lambda value=value: value for value in values]
+    if is_flag_and_integer(values):
+        with pytest.raises(ss.DriftError, match="return a boolean from each branch"):
+            ss.switch(index, branches)
+        return
     got = ss.switch(index, branches)
     assert float(got) == float(values[min(max(index, 0), len(values) - 1)])
-    assert float(ss.cond(index > 0, *branches[:2])) == float(values[index <= 0])
+    if not is_flag_and_integer(values[:2]):
+        assert float(ss.cond(index > 0, *branches[:2])) == float(values[index <= 0])
     try:
         want = jax.lax.switch(index, branches)
     except TypeError:
