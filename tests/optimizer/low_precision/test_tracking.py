@@ -49,6 +49,7 @@ SLOW_TO_SETTLE = """acprop adamax adamaxw conditionally_transform multi_steps ra
 JUDGED = """adabelief adadelta adafactor adagrad adam adan ademamix amsgrad dadapt_adamw
     debiased_rmsprop distance_over_gradients lars lbfgs lion momentum momo_adam muon novograd
     optimistic_gradient_descent prodigy rmsprop rprop simplified_ademamix sm3 sophia""".split()  # noqa: SIM905
+JUDGED = [name for name in JUDGED if name in OPTIMIZERS]  # Older optax has fewer.
 MEASURING = ["distance_over_gradients", "dog", "dowg", "mechanize"]
 MISLED = [*MEASURING, "cocob", "madgrad", "prodigy", "sam", "schedule_free_adamw"]
 # Slowed down, their first steps would round away in float32 too.
@@ -102,7 +103,8 @@ def narrow_fields(name):
 def test_every_entry_of_the_table_is_judged_on_four_problems():
     unjudged = set(fields.NARROWEST).difference(*map(narrow_fields, JUDGED))
     # This one only reports statistics of the gradients, and does not affect training.
-    assert {state for state, _ in unjudged} == {"PerElementMeanAndVarianceEMAState"}
+    exempt = {"PerElementMeanAndVarianceEMAState"}
+    assert {state for state, _ in unjudged} & state_classes() <= exempt
 
 
 @pytest.mark.parametrize("name", JUDGED)
@@ -169,13 +171,17 @@ def test_the_comparisons_fail_without_the_precautions(monkeypatch):
         assert factors(name, EIGHT_BIT).min() > 5, name
 
 
-def test_every_state_class_of_optax_has_been_judged():
+def state_classes():
     for module in pkgutil.iter_modules(optax.__path__, "optax."):
         if module.ispkg and "._" not in module.name:
             importlib.import_module(module.name)
     loaded = [module for name, module in sys.modules.items() if name.startswith("optax.")]
     members = (x for module in loaded for x in vars(module).values())
-    classes = {x.__name__ for x in members if isinstance(x, type) and fields.is_optax_state(x)}
+    return {x.__name__ for x in members if isinstance(x, type) and fields.is_optax_state(x)}
+
+
+def test_every_state_class_of_optax_has_been_judged():
+    classes = state_classes()
     judged = {state for state, _ in fields.NARROWEST} | set(" ".join(UNSAFE.values()).split())
     assert "ScaleByAdamState" in classes
     assert classes - judged == set()
