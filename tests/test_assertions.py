@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import bf16, compilations, distance_to_two, eager_and_jit, f32, i32
+from support import bf16, compilations, distance_to_two, eager_and_jit, f32, i32, mesh_of, put
 
 import stable_state as ss
 from stable_state.testing import (
@@ -140,3 +140,9 @@ def test_importing_does_not_import_pytest_or_touch_a_device():
         "jax.config.update('jax_num_cpu_devices', 2)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_jitted_helper_does_not_hide_a_counter_that_moves():
+    w, halve = put(jnp.ones(8), mesh_of(), "d"), jax.jit(lambda w: w / 2)
+    with pytest.raises(AssertionError, match="placement"):
+        ss.testing.assert_compiles_once(lambda c: (halve(c[0]), c[1] + 1), (w, jnp.int32(0)))

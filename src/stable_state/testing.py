@@ -111,8 +111,9 @@ def assert_compiles_once(
 ) -> None:
     """Runs several jitted steps, and asserts that only the first one compiles.
 
-    If `step` is already jitted or compiled, or calls a jitted step and has no loop of its own, it
-    runs as it is. It is given copies of the arrays, so it may donate them.
+    If `step` is already jitted or compiled, it runs as it is. It is given copies of the arrays, so
+    it may donate them. One that calls a jitted step, and has no loop of its own, is run both as it
+    is and under `jit`.
 
     Args:
         step: A function from `(carry, *args, **kwargs)` to the next carry.

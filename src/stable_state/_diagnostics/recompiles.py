@@ -43,8 +43,17 @@ class Recompile(NamedTuple):
 def find_recompile(call: StepCall, carry: PyTree, steps: int) -> Recompile | None:
     """Runs the step on its own output, and returns the first step that compiles again."""
     # A step that is already jitted runs as it is, with its own shardings and donation.
+    if is_compiled(call.step) or hasattr(call.step, "lower"):
+        return _first_recompile(call, carry, steps, jitted=True)
+    # One that calls a `jit` may be an adapter around a jitted step, or a step that is yet to be
+    # jitted and has a jitted helper. So it is tried both ways.
+    is_adapter = _calls_a_jitted_step(call, carry)
+    found = _first_recompile(call, carry, steps, jitted=True) if is_adapter else None
+    return found or _first_recompile(call, carry, steps, jitted=False)
+
+
+def _first_recompile(call: StepCall, carry: PyTree, steps: int, jitted: bool) -> Recompile | None:
     ahead_of_time = is_compiled(call.step)
-    jitted = ahead_of_time or hasattr(call.step, "lower") or _calls_a_jitted_step(call, carry)
     run, carry = (_on_copies(call), _copy(carry)) if jitted else _jit(call, carry)
     old = new = Signature.of(carry)
     for number in range(1, steps + 1):
