@@ -14,7 +14,7 @@ from ._core.pytrees.types import Optimizer
 from ._core.tracing.trace import Failure, trace, try_trace
 from ._core.user_steps.calling import Step, StepCall
 from ._core.user_steps.carried import ArgumentNumbers
-from ._diagnostics.explain import Explanation, two_steps, watch_hint
+from ._diagnostics.explain import Explanation, hint_on_form, two_steps
 from ._diagnostics.recompiles import Recompile, find_recompile, is_compiled
 from ._diagnostics.refused import explain_refusal
 from ._optimizer.inspection.parameters import default_grads
@@ -163,7 +163,7 @@ def _fail_on(subject: str, find: Callable[[], Explanation]) -> None:
     records = found.records
     if records:
         message = listing(changed_in(subject, len(records)), records[:MOST_LISTED], len(records))
-        raise AssertionError("\n\n".join([message, *watch_hint(records)]))
+        raise AssertionError("\n\n".join([message, *hint_on_form(records)]))
 
 
 def _fail_on_refusal(call: Replay) -> None:
@@ -187,4 +187,4 @@ def _recompile_message(found: Recompile, call: StepCall) -> str:
     records = [Record(drift) for drift in found.drifts[:MOST_LISTED]]
     records = with_causes(records, replay, replay.retrace())
     headline += f", because step {found.step - 1} changed the carry's {' and '.join(causes)}"
-    return "\n\n".join([listing(headline, records, len(found.drifts)), *watch_hint(records)])
+    return "\n\n".join([listing(headline, records, len(found.drifts)), *hint_on_form(records)])

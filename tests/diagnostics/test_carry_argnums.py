@@ -97,3 +97,14 @@ def test_watch_names_a_python_number_that_came_back_as_an_array_on_the_mesh(jit)
         watched(watched(state))
     watched = ss.watch(jit(lambda state: step(state)), on_drift="raise")
     assert watched(watched(ss.settle(step, state)))["step"] == 2
+
+
+@every_check
+def test_a_step_that_returns_its_loss_first_is_told_what_to_do(check):
+    def step(params, state, x):
+        return x.sum(), params, state
+
+    arguments = {"w": jnp.ones(3)}, (jnp.ones(2),), jnp.ones(3)
+    with pytest.raises(AssertionError, match=r"pass lambda \*args: step\(\*args\)\[1:\]"):
+        check(step, *arguments, carry_argnums=(0, 1))
+    check(lambda *args: step(*args)[1:], *arguments, carry_argnums=(0, 1))

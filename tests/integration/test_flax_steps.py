@@ -103,3 +103,37 @@ def test_memory_harms_no_object_that_a_step_has_bound(name):
             ss.memory(step, X)
     assert_same_bits(step(X), nnx.jit(nnx_step)(*untouched, X))
     assert_same_bits(jax.tree.leaves(given), jax.tree.leaves(untouched))
+
+
+TRACERS = {
+    "explain": ss.explain,
+    "settle": ss.settle,
+    "assert_carry_invariant": assert_carry_invariant,
+    "assert_compiles_once": assert_compiles_once,
+    "fuse_backward": lambda step, *args, carry_argnums=None: ss.fuse_backward(step)(*args),
+}
+
+
+@pytest.mark.parametrize("binding", BINDINGS)
+@pytest.mark.parametrize("name", TRACERS)
+def test_no_other_trace_harms_an_object_that_a_step_has_bound(name, binding):
+    given, untouched = objects(optax.sgd(0.1)), objects(optax.sgd(0.1))
+    jitted = nnx.jit(nnx_step)
+    with pytest.raises(ValueError, match=r"not among its arguments.* as arguments"):
+        TRACERS[name](BINDINGS[binding][0](jitted, *given), X)
+    assert_same_bits(jax.tree.leaves(given), jax.tree.leaves(untouched))
+    TRACERS[name](jitted, *given, X, carry_argnums=(0, 1))
+
+
+def test_watch_harms_no_object_when_it_looks_for_a_line():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    watched = ss.watch(functools.partial(nnx.jit(lambda model, h: model(h)), model))
+    with pytest.warns(ss.DriftWarning, match="own earlier output"):
+        twice = watched(watched(X.astype(bf16)))
+    assert_same_bits(twice, model(model(X)))
+
+
+def test_stabilize_step_harms_no_object_when_it_looks_for_totals():
+    model = nnx.Linear(4, 4, dtype=bf16, rngs=nnx.Rngs(0))
+    loss = nnx.jit(lambda model: model(X).sum())
+    assert ss.stabilize_step(lambda total: total + loss(model))(0.0) == loss(model)

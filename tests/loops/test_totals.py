@@ -190,8 +190,10 @@ def test_where_no_sum_can_be_kept_the_loop_is_that_of_lax_and_warns():
 def test_a_total_that_outgrows_its_dtype_raises_unless_the_check_is_off(dtype, term):
     xs = jnp.full(2000, term, dtype)
     assert ss.scan(add, 0.0, xs[:320])[0].astype(f32) == 320 * term
-    with pytest.raises((eqx.EquinoxRuntimeError, jax.errors.JaxRuntimeError), match=dtype.__name__):
+    errors = eqx.EquinoxRuntimeError, jax.errors.JaxRuntimeError
+    with pytest.raises(errors, match=dtype.__name__) as caught:
         ss.scan(add, 0.0, xs)
+    assert "widened" not in str(getattr(caught.value, "__notes__", ""))
     assert not np.isfinite(ss.scan(add, 0.0, xs, check_values=False)[0].astype(f32))
 
 

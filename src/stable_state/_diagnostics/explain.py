@@ -31,6 +31,10 @@ from .._core.user_steps.carried import ArgumentNumbers
 from .refused import RefusedCall, explain_refusal
 
 _LEAVES_PER_FINDING = 3
+_CARRIED_FIRST = (
+    "Note that the carried arguments must come first in the step's result, in the order of "
+    "carry_argnums. If the loss comes before them, pass lambda *args: step(*args)[1:]."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,7 +82,7 @@ class Explanation:
         if self.totals:
             advice = [f"      {line}" for line in SUM_IN_FLOAT32.splitlines()]
             blocks.append("\n".join([f"  {join_truncated(self.totals, 5)}", *advice]))
-        return "\n\n".join([self._headline(findings), *blocks, *watch_hint(self.records)])
+        return "\n\n".join([self._headline(findings), *blocks, *hint_on_form(self.records)])
 
     def _repr_html_(self) -> str:
         if refused := self.refused:
@@ -176,8 +180,11 @@ def two_steps(
     return Explanation((*records, *_records(second, 2, known, call, most_blamed)), totals=steady)
 
 
-def watch_hint(records: Sequence[Record]) -> list[str]:
-    """Suggests `watch` if the function seems to return something other than a carry."""
+def hint_on_form(records: Sequence[Record]) -> list[str]:
+    """Says what form a step must have, if it seems to return something other than its carry."""
+    arguments = (x.drift for x in records if not x.drift.root and len(x.drift.keys) == 1)
+    if any("structure" in drift.changes and drift.before != "None" for drift in arguments):
+        return [_CARRIED_FIRST]
     drifts = (record.drift for record in records if record.drift.root == "carry")
     unlike = any(
         ("structure" in d.changes and len(d.keys) < 2 and d.before not in ("None", "absent"))

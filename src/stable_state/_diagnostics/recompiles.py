@@ -108,7 +108,7 @@ def _equations(call: StepCall, carry: Signature) -> list[JaxprEqn]:
 
     def advance(*values: jax.Array) -> PyTree:
         start, args, kwargs = combine(values)
-        return dataclasses.replace(call, args=args, kwargs=kwargs)(start)
+        return dataclasses.replace(call, args=args, kwargs=kwargs).in_a_trace(start)
 
     traced = try_trace(advance, *arrays)
     return [] if isinstance(traced, Failure) else traced.jaxpr.eqns

@@ -20,6 +20,7 @@ from .._core.pytrees.paths import by_path, key_name, with_leaves
 from .._core.pytrees.types import Leaf, is_concrete
 from .._core.tracing.trace import Failure, Trace, attempt, try_trace
 from .._core.user_steps.calling import positional_names, snapshot
+from .._core.user_steps.nnx_objects import leaving_objects_unharmed
 from .compilations import Signature, changed_numbers, changes, type_or_number
 
 Function = Callable[..., PyTree]
@@ -74,7 +75,8 @@ class Arguments:
                     snapshot(self.signature.types), {paths[i]: x for i, x in arrays.items()}
                 )
             )
-            return pick(jax.tree.leaves((function(*args, **kwargs), args, kwargs)))
+            with leaving_objects_unharmed():
+                return pick(jax.tree.leaves((function(*args, **kwargs), args, kwargs)))
 
         return try_trace(call, traced)
 

@@ -57,8 +57,8 @@ def stabilize_loops(
     It is a decorator too. Entering it takes milliseconds, so put it inside `jit`, where it runs
     once. It has these limits:
 
-    - It does not reach the backward rule of a `custom_vjp` that is traced after the block, or a
-      loop function that a library keeps anywhere but in a module's globals.
+    - It does not reach the rule of a `custom_vjp` or `custom_jvp` that is traced after the block,
+      or a loop function that a library keeps anywhere but in a module's globals.
     - A repaired body is traced again. Flax Linen counts its random draws in Python, so it then
       gives other random numbers than it would from a wide initial carry.
     - If the body of an Equinox loop refuses a wider carry, as in optimistix, the carry is cast

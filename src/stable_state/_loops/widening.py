@@ -12,7 +12,7 @@ from .._core.casting.leaves import widen
 from .._core.messages.formatting import join_truncated
 from .._core.pytrees.diff import Comparison, compare
 from .._core.pytrees.rules import Value, join_dtypes, mixes_flag_and_integer, promote_types
-from .._core.pytrees.types import Leaf, LeafType
+from .._core.pytrees.types import Leaf, LeafType, is_half
 
 Literals = Callable[[], Mapping[KeyPath, np.ndarray]]  # Finding them can take a trace.
 
@@ -59,7 +59,10 @@ def widened(carry: PyTree, targets: Mapping[int, LeafType], check_values: bool |
 
 def note_widening(error: Exception, start: PyTree, wider: PyTree) -> None:
     """Adds to an error of the user's step that it was given a wider carry than the user's own."""
-    drifts = compare(start, wider, "carry").drifts()
+    comparison = compare(start, wider, "carry")
+    # A Python float that takes a half-precision dtype, as it does in `lax`, has not become wider.
+    changes = [c for c in comparison.changes if not (c.before.weak_type and is_half(c.after.dtype))]
+    drifts = comparison.drifts(changes)
     if drifts:
         leaves = join_truncated([f"{d.path} from {d.before} to {d.after}" for d in drifts], 5)
         error.add_note(

@@ -31,7 +31,7 @@ class Operand(NamedTuple):
 
     source: str
     type: LeafType | None = None
-    root: str = ""  # for a carry leaf or an argument: which tree, and where in it
+    root: str = ""
     keys: KeyPath = ()
 
     @property
@@ -50,7 +50,7 @@ class Cause(NamedTuple):
 
     sites: tuple[Site, ...] = ()
     operand: Operand | None = None
-    replaced: bool = False  # the new value is not computed from the old one
+    replaced: bool = False
 
 
 def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) -> list[Cause]:

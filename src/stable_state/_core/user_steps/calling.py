@@ -18,7 +18,7 @@ from ..pytrees.paths import by_path, one_level, with_leaves
 from ..pytrees.types import Leaf, is_python_scalar
 from ..tracing.trace import Trace, try_trace
 from .carried import ArgumentNumbers, CarriedArguments
-from .nnx_objects import is_nnx_object
+from .nnx_objects import is_nnx_object, leaving_objects_unharmed
 from .packing import layer_numbers
 
 Step = Callable[..., Any]
@@ -27,6 +27,7 @@ _INNER_LOOP = (
     "A loop or a branch inside the step refuses its types. stable_state.explain(step, ...) names "
     "the line that changes them, and says whether stable_state.stabilize_loops() repairs it."
 )
+_PASS_OBJECTS = "Pass them as arguments, and name the positions of those in carry_argnums."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,11 @@ class StepCall:
                 raise drift_error("the carry", compare(carry, output, "carry").drifts(), hint=hint)
         return output, None
 
+    def in_a_trace(self, carry: PyTree) -> PyTree:
+        """Returns the new carry, inside a trace of ours that the step may not be written for."""
+        with leaving_objects_unharmed(_PASS_OBJECTS):
+            return self(carry)[0]
+
     def _call_step(self, *args: PyTree) -> PyTree:
         try:
             return self.step(*args, **self.kwargs)
@@ -116,7 +122,7 @@ class StepCall:
                     carry, values = jax.tree.map(_shown, (carry, values))
                 kwargs = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
                 call = dataclasses.replace(self, args=values[: len(self.args)], kwargs=kwargs)
-                return hide(call(carry)[0])
+                return hide(call.in_a_trace(carry))
 
             vars(advance)["__wrapped__"] = self.step  # A message may name its `return` line.
             arguments = jax.tree.map(_hidden, values) if hides_arguments else values

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from ..._core.compat import flax_nnx
 from ..._core.pytrees.partition import partition
 from ..._core.pytrees.paths import one_level
-from ..._core.user_steps.nnx_objects import is_nnx_object
+from ..._core.user_steps.nnx_objects import is_nnx_object, leaving_objects_unharmed
 from ..._core.user_steps.packing import is_mutable_dataclass
 from ..._core.user_steps.statics import contents_of, has_contents, set_contents
 
@@ -98,7 +98,8 @@ def _call_traced(call: Callable[..., PyTree], arguments: dict[str, PyTree], run:
         output_combiners.append(combine_output)
         return results
 
-    closed = jax.make_jaxpr(flat_call)(*arrays)
+    with leaving_objects_unharmed("Give fuse_backward a step that takes them as arguments."):
+        closed = jax.make_jaxpr(flat_call)(*arrays)
     names = [_spell(keys) for keys, x in jax.tree.leaves_with_path(arguments) if _is_array(x)]
     return output_combiners[0](run(closed, arrays, names))
 

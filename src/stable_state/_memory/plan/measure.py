@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,10 @@ from jaxtyping import PyTree
 from ..._core.arguments import check_callable, check_choice
 from ..._core.pytrees.paths import name_of
 from ..._core.pytrees.types import type_of
+from ..._core.user_steps.nnx_objects import leaving_objects_unharmed
 from ..._optimizer.formats.fields import NESTING, Place, is_optax_state
 from ..._optimizer.formats.states import Wrapper
 from .absent import QUICKLY, load_plugin, lowered_for
-from .bound import leaving_objects_unharmed, with_bound_arguments
 from .buffers import live_at_peak
 from .cards import CARDS, host_limit, memory_fraction
 from .flat_step import FlatStep
@@ -27,6 +28,11 @@ from .report import Memory, worth_listing
 
 # An argument is pointed out if donating it would save this share of the peak.
 _LARGE_SHARE = 0.05
+_PASS_OBJECTS = (
+    "Pass them as arguments, as in memory(jitted_step, model, optimizer, batch), or bind them with "
+    "functools.partial. In Tunix, take the step from "
+    "jit_train_and_eval_step(cache_nnx_graph=False), after clear_jit_cache()."
+)
 
 
 def memory(
@@ -71,8 +77,10 @@ def memory(
     check_choice("on", on, *CARDS, None)
     if on is not None:
         load_plugin()
-    with _explaining_failed_traces(), leaving_objects_unharmed():
-        flat = FlatStep.of(*with_bound_arguments(step, args, kwargs))
+    while isinstance(step, functools.partial) and type(step).__call__ is functools.partial.__call__:
+        step, args, kwargs = step.func, (*step.args, *args), step.keywords | kwargs
+    with _explaining_failed_traces(), leaving_objects_unharmed(_PASS_OBJECTS):
+        flat = FlatStep.of(step, args, kwargs)
     with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         options = flat.options.compiler_options | {
             "xla_dump_to": folder,
