@@ -1,8 +1,9 @@
 """Does Qwen3 train on one GPU in Tunix's `PeftTrainer`? Asks XLA's compiler, and needs no GPU.
 
     pip install ".[h100]" google-tunix
-    python benchmarks/qwen.py                           # every setting, in under an hour
+    python benchmarks/qwen.py                           # Qwen3-14B, in under an hour
     python benchmarks/qwen.py --layers 10 --only fused --table
+    XLA_FLAGS=--xla_disable_hlo_passes=rematerialization python benchmarks/qwen.py --only 32b
 
 The model, the loss and the step are Tunix's own, with clipped AdamW on sequences of 2,048 tokens.
 Each layer is rematerialized, and the arithmetic is in bfloat16. Nothing is run, so these are plans.
@@ -59,18 +60,18 @@ SETTINGS = {
     "float32": Setting(CLIPPED_ADAMW, PeftTrainer, jnp.float32),
     "8bit": Setting(trainer=PeftTrainer),
     "fused": Setting(),
-    "32b": Setting(model=qwen.ModelConfig.qwen3_32b(), sequences=2, is_offloaded=True),
 }
 ACCUMULATING = ss.stabilize(
     optax.MultiSteps(CLIPPED_ADAMW, 4), state_dtype="8bit", store={"acc_grads": jnp.bfloat16}
 )
 # Each is a variation of "fused". They run only if they are named.
-REMEDIES = {
+VARIATIONS = {
     "unclipped": Setting(ss.stabilize(optax.adamw(1e-5), state_dtype="8bit")),
     "one-sequence": Setting(sequences=1),
     "accumulating": Setting(ACCUMULATING, sequences=1),
     "trainer-accumulating": Setting(sequences=1, accumulation=4),
     "offloaded": Setting(is_offloaded=True),
+    "32b": Setting(model=qwen.ModelConfig.qwen3_32b(), sequences=2, is_offloaded=True),
 }
 
 
@@ -125,7 +126,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, help="cut the model to this many layers")
     parser.add_argument("--on", choices=["A100", "H100", "H200"], default="H100")
-    parser.add_argument("--only", nargs="+", choices=SETTINGS | REMEDIES, default=list(SETTINGS))
+    parser.add_argument("--only", nargs="+", choices=SETTINGS | VARIATIONS, default=list(SETTINGS))
     parser.add_argument("--table", action="store_true", help="print each plan's whole table")
     args = parser.parse_args()
     if args.layers is not None and args.layers < 1:
@@ -133,7 +134,7 @@ def main():
     sizes = {} if args.layers is None else {"num_layers": args.layers}
     for name in args.only:
         start = time.process_time()
-        memory = plan((SETTINGS | REMEDIES)[name], args.on, **sizes)
+        memory = plan((SETTINGS | VARIATIONS)[name], args.on, **sizes)
         print(
             f"{name:22}peak {memory.peak / 1e9:6.2f} GB"
             f"   temporaries {memory.temporary / 1e9:5.2f} GB   host {memory.host / 1e9:5.2f} GB"
