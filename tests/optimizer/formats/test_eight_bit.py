@@ -261,7 +261,8 @@ def test_sharding_changes_no_bit_and_moves_no_array(kind):
     with using(mesh):
         state = tx.init(sharded)
         assert_same_bits(jax.device_get(update(sharded, state, sharded)), want)
-        assert not [result for _, result in collectives(update, sharded, state) if "256" in result]
+        moved = collectives(update, sharded, state, sharded)
+        assert not [result for _, result in moved if "256" in result]
 
 
 @pytest.mark.parametrize("source", [{}, {"state_dtype": bf16, "rounding": "stochastic"}])
