@@ -187,6 +187,7 @@ def test_one_field_that_needs_float32_is_named_in_store():
     assert not ss.audit(ss.stabilize(bare, **report.options), jnp.ones(16))
 
 
+@pytest.mark.skipif(not hasattr(optax.contrib, "muon"), reason="This optax has no Muon.")
 def test_updates_that_differ_and_train_worse_are_rejected():
     tx = ss.stabilize(optax.contrib.muon(1e-3), store={"mu": "8bit"})
     assert ss.audit(tx, jnp.ones((16, 16))).rows[0].wrong_updates == ("params",)

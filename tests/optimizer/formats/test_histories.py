@@ -169,7 +169,10 @@ def test_a_leaf_that_wakes_takes_no_wild_step(name):
             lambda s: abs(updates_for(tx, s, 1.0, 256, **extra)).max(), np.stack(sizes)
         )
 
-    assert np.all(largest(ss.stabilize(bare, **EIGHT_BIT)) <= 3 * largest(bare))
+    got, want = largest(ss.stabilize(bare, **EIGHT_BIT)), largest(bare)
+    # On some stacks, bare Prodigy itself gives NaN if its first gradients are zero.
+    has_no_baseline = np.isnan(want) & (early.ravel() == 0) & (name == "prodigy")
+    assert np.all((got <= 3 * want) | has_no_baseline)
 
 
 @pytest.mark.slow
