@@ -8,12 +8,14 @@ import jax
 import numpy as np
 import optax
 from catalogue import OPTIMIZERS
-from released import runs_1, runs_2, runs_3, runs_4, runs_5
+from released import runs_1, runs_2, runs_3, runs_4, runs_5, runs_6
 from released.runs_3 import flattened
 
 import stable_state as ss
 
-FOLDERS = {n: runs.FOLDER for n, runs in enumerate([runs_1, runs_2, runs_3, runs_4, runs_5], 1)}
+FOLDERS = {
+    n: runs.FOLDER for n, runs in enumerate([runs_1, runs_2, runs_3, runs_4, runs_5, runs_6], 1)
+}
 
 
 class Case(NamedTuple):
@@ -58,7 +60,7 @@ CASES = [
 for run in runs_2.STORES:
     name, setting = run.split("-")
     CASES.append(Case(2, run, OPTIMIZERS[name](0.01), _without_int8(runs_2.SETTINGS[setting])))
-for format, runs in (3, runs_3), (4, runs_4), (5, runs_5):
+for format, runs in (3, runs_3), (4, runs_4), (5, runs_5), (6, runs_6):
     CASES += [Case(format, name, run.bare, run.options) for name, run in runs.RUNS.items()]
 IDS = [f"{case.format}-{case.name}" for case in CASES]
 

@@ -21,7 +21,7 @@ FACTS = json.loads((runs_1.FOLDER / "facts.json").read_text())
 UNCHANGED = """1-adamw-float32 1-adamw-stochastic 1-lion-float32 1-lion-stochastic
     1-centered_rmsprop-float32 1-apply_every-float32 2-adamw-bf16_compensated 3-8bit-stochastic
     3-8bit-compensated 3-8bit-alone 3-8bit-own-bytes 3-8bit-frozen 3-nearest""".split()  # noqa: SIM905
-UNCHANGED += [name for name in IDS if name.startswith(("4-", "5-"))]
+UNCHANGED += [name for name in IDS if name.startswith(("4-", "5-", "6-"))]
 # The fields that format 1 narrowed, and that need float32.
 WIDENED = {
     "adafactor": ["v_row", "v_col"],
