@@ -7,6 +7,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["pytester"]
+
 # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimized machine code.
 QUICK_FLAGS = [
     "--xla_backend_optimization_level=0",

@@ -54,11 +54,63 @@ def test_state_drift():
     assert_state_invariant(ss.stabilize(optax.adam(0.1)), w, jnp.ones(2))
 
 
+@pytest.mark.parametrize(
+    ("carry", "step"),
+    [
+        (0.0, lambda c: c + f32(1)),
+        (0, lambda c: c + bf16(1)),
+        (f32(0), lambda c: 1.0),
+        (0.0, lambda c: i32(1)),
+        (bf16(0), lambda c: c + f32(1)),
+        ((0, 0), lambda c: (c[0] + c[1], c[1] + f32(1))),
+        (0.0, lambda c: c + jnp.ones(2)),
+        (None, lambda c: 1.0),
+    ],
+)
+def test_without_weak_types_a_step_passes_if_scan_accepts_it(carry, step):
+    with pytest.raises(AssertionError) as caught:
+        assert_carry_invariant(step, carry)
+    try:
+        jax.lax.scan(lambda c, _: (step(c), None), carry, length=2)
+    except TypeError:
+        assert "check_weak_types" not in str(caught.value)
+        with pytest.raises(AssertionError, match="->"):
+            assert_carry_invariant(step, carry, check_weak_types=False)
+    else:
+        assert "check_weak_types=False" in str(caught.value)
+        assert_carry_invariant(step, carry, check_weak_types=False)
+
+
+def test_what_lax_refuses_is_not_buried_under_weak_types():
+    step = lambda c: jax.tree.map(lambda x: x * f32(2), c)
+    carry = {"many": [0.0] * 30, "one": bf16(0)}
+    with pytest.raises(AssertionError, match=r"31 places\n\n  carry\['one'\].*\n.*promoted at"):
+        assert_carry_invariant(step, carry)
+    with pytest.raises(AssertionError, match=r"1 place\n\n  carry\['one'\]"):
+        assert_carry_invariant(step, carry, check_weak_types=False)
+
+
+def test_a_recompile_is_seen_after_jax_has_cleared_its_listeners():
+    code = """if True:
+        import jax, jax.numpy as jnp, pytest, stable_state as ss
+        for _ in range(2):
+            step, w = lambda w: w * jnp.float32(2), jnp.ones(3, jnp.bfloat16)
+            with pytest.raises(AssertionError, match="compiled again"):
+                ss.testing.assert_compiles_once(step, w)
+            jax.monitoring.clear_event_listeners()
+            watched = ss.watch(jax.jit(step), on_drift="raise")
+            with pytest.raises(ss.DriftError):
+                watched(watched(w))
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_state_with_extra_arguments():
     w = jnp.ones(2)
     extra = {"value": f32(1), "grad": w, "value_fn": distance_to_two}
     with pytest.raises(AssertionError, match="weak"):
         assert_state_invariant(optax.lbfgs(), w, **extra)
+    assert_state_invariant(optax.lbfgs(), w, check_weak_types=False, **extra)
     assert_state_invariant(ss.stabilize(optax.lbfgs()), w, **extra)
 
 

@@ -1,6 +1,6 @@
 """Optimizer state and loop carries that keep their types, and half-precision training for optax."""
 
-from . import testing
+from . import _storage, testing  # noqa: F401 (pickles need `_storage`)
 from ._core.messages.errors import DriftError, DriftWarning, PrecisionWarning
 from ._core.pytrees.diff import Drift, diff
 from ._core.pytrees.types import LeafType

@@ -1,13 +1,22 @@
-"""Pickles refer to these by this module's name, so it has to stay."""
+"""The names that pickles of earlier releases refer to."""
 
-from jaxtyping import PyTree
+import sys
 
-from ._optimizer.formats.states import StochasticState
-from ._optimizer.formats.whole_size import sized_class, with_whole_size
+from ._optimizer.formats.states import EightBitState, StochasticState
 
 __all__ = ["StochasticState", "sized_class", "with_origin"]
 
 
-def with_origin(state: PyTree, _parameters: object) -> PyTree:
-    """Opens a state of format 5, which was pickled with the types of its parameters."""
-    return with_whole_size(state)
+def with_origin(state: object, _parameters: object) -> object:
+    """Format 5 was pickled with the types of its parameters."""
+    return state
+
+
+def sized_class(_size: int, _has_wide_weights: bool) -> type:
+    """Format 6 had a subclass of `EightBitState` for each size."""
+    return EightBitState
+
+
+# cloudpickle saved that subclass by value, and rebuilds it by calling this name in this module.
+_Sized = type
+sys.modules["stable_state._optimizer.formats.whole_size"] = sys.modules[__name__]

@@ -1,25 +1,38 @@
 """Assertions for test suites. They work with any test framework."""
 
-from collections.abc import Callable
+import contextlib
 
 import jax
 from jaxtyping import PyTree
 
 from ._core.arguments import check_callable, check_optimizer
 from ._core.casting.enforce import made_strong
-from ._core.messages.errors import DriftError, Replay, changed_in, with_causes
-from ._core.messages.formatting import MOST_LISTED, Record, listing, spell_change
+from ._core.messages.errors import DriftError, Replay, changed_in
+from ._core.messages.formatting import MOST_LISTED, listing
 from ._core.messages.sites import refused_call
+from ._core.pytrees.rules import leniency
 from ._core.pytrees.types import Optimizer
 from ._core.tracing.trace import Failure, trace, try_trace
 from ._core.user_steps.calling import Step, StepCall
 from ._core.user_steps.carried import ArgumentNumbers
-from ._diagnostics.explain import Explanation, hint_on_form, two_steps
-from ._diagnostics.recompiles import Recompile, find_recompile, is_compiled
+from ._diagnostics.compile_log import failing_on_recompiles
+from ._diagnostics.cures import Form, loop_accepts, spell_cures
+from ._diagnostics.explain import hint_on_form, two_steps
+from ._diagnostics.recompiles import describe_recompile
 from ._diagnostics.refused import explain_refusal
 from ._optimizer.inspection.parameters import default_grads
 
-__all__ = ["assert_carry_invariant", "assert_compiles_once", "assert_state_invariant"]
+__all__ = [
+    "assert_carry_invariant",
+    "assert_compiles_once",
+    "assert_no_recompiles",
+    "assert_state_invariant",
+]
+
+_ONLY_WEAK = (
+    "jax.lax.scan accepts this step, as only weak types are involved, but a Python loop around jit "
+    "compiles it twice. To pass what scan accepts, give this assertion check_weak_types=False."
+)
 
 
 def assert_carry_invariant(
@@ -28,6 +41,7 @@ def assert_carry_invariant(
     *args: PyTree,
     has_aux: bool = False,
     carry_argnums: ArgumentNumbers = None,
+    check_weak_types: bool = True,
     **kwargs: PyTree,
 ) -> None:
     """Asserts that `step` returns exactly the types of `carry`, weak types included.
@@ -41,6 +55,8 @@ def assert_carry_invariant(
         has_aux: Whether `step` returns `(carry, aux)`.
         carry_argnums: The positions of the carried arguments, for a step such as
             `step(model, opt_state, x)`, as in `explain`.
+        check_weak_types: With `False`, a step passes if `jax.lax.scan` accepts it. A leaf may then
+            turn weak or strong, and a Python number may be promoted.
         **kwargs: The keyword arguments of `step`.
 
     Raises:
@@ -52,13 +68,15 @@ def assert_carry_invariant(
     __tracebackhide__ = True
     check_callable("step", step)
     call, carry = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
-    _fail_on("the carry", lambda: two_steps(call.on(carry), most_blamed=MOST_LISTED))
+    _fail_on_drift("the carry", call.on(carry), Form(call.options), check_weak_types)
 
 
 def assert_state_invariant(
     tx: Optimizer,
     params: PyTree,
     grads: PyTree = None,
+    *,
+    check_weak_types: bool = True,
     **extra_args: PyTree,
 ) -> None:
     """Asserts that `tx.update` returns exactly the types that `tx.init` made.
@@ -69,6 +87,7 @@ def assert_state_invariant(
         tx: The optimizer.
         params: The parameters.
         grads: The gradients. By default they have the types of the float parameters.
+        check_weak_types: With `False`, an optimizer passes if `jax.lax.scan` accepts its `update`.
         **extra_args: Extra arguments for `update`, such as `value`.
 
     Raises:
@@ -89,15 +108,15 @@ def assert_state_invariant(
     def arguments(params: PyTree) -> tuple[PyTree, ...]:
         return default_grads(params) if grads is None else grads, params, arrays
 
-    def find() -> Explanation:
-        # The second step gets the result of `optax.apply_updates`, which is strongly typed.
-        applied = trace(made_strong, params).result
+    try:
         state = trace(tx.init, params).result
-        names = ("state", "grads", "params", "extra_args")
-        call = Replay(step, (state, *arguments(params)), names)
-        return two_steps(call, second_args=arguments(applied), most_blamed=MOST_LISTED)
-
-    _fail_on("the optimizer state", find)
+    except DriftError as error:
+        raise AssertionError(str(error)) from None
+    call = Replay(step, (state, *arguments(params)), ("state", "grads", "params", "extra_args"))
+    form = Form(meaning="carry is the state, and step is lambda s: tx.update(grads, s, params)[1]")
+    # The second step gets the result of `optax.apply_updates`, which is strongly typed.
+    applied = arguments(trace(made_strong, params).result)
+    _fail_on_drift("the optimizer state", call, form, check_weak_types, applied)
 
 
 def assert_compiles_once(
@@ -111,9 +130,10 @@ def assert_compiles_once(
 ) -> None:
     """Runs several jitted steps, and asserts that only the first one compiles.
 
-    If `step` is already jitted or compiled, it runs as it is. It is given copies of the arrays, so
-    it may donate them. One that calls a jitted step, and has no loop of its own, is run both as it
-    is and under `jit`.
+    If `step` is already jitted or compiled, it runs as it is, and otherwise under a `jit` of ours.
+    It is given copies of its arguments, NNX objects and refs included, so it may donate or change
+    them. It also fails if a Python number in the carry changes, and is static in a jitted function
+    that the step calls.
 
     Args:
         step: A function from `(carry, *args, **kwargs)` to the next carry.
@@ -142,28 +162,58 @@ def assert_compiles_once(
         raise TypeError("assert_compiles_once runs the step: pass arrays, not ShapeDtypeStructs")
     call, carry = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
     try:
-        found = find_recompile(call, carry, steps)
+        report = describe_recompile(call, carry, steps)
     except DriftError as error:
         raise AssertionError(str(error)) from None
     except (TypeError, ValueError):
         _fail_on_refusal(call.on(carry))
         raise
-    if found:
-        raise AssertionError(_recompile_message(found, call))
+    if report:
+        raise AssertionError(report)
 
 
-def _fail_on(subject: str, find: Callable[[], Explanation]) -> None:
+def assert_no_recompiles() -> "contextlib._GeneratorContextManager[None]":
+    """Asserts that no jitted function compiles twice in this block, whoever calls it.
+
+    It is a context manager and a decorator, and prints nothing. It fails when the block ends, if a
+    function has compiled again for arguments of the same shapes: a dtype, a weak type, a static
+    value or a placement has changed, or one line has called a function that is made anew each
+    time. First compiles, other shapes and eager operations pass.
+
+    It reads JAX's log of this thread, so it cannot see a program that is already in JAX's cache.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        AssertionError: If a function compiles again. The message names it, and quotes JAX's account
+            of the argument that changed. It also fails if it cannot read JAX's log.
+
+    Examples:
+        >>> import jax
+        >>> halve = jax.jit(lambda w: w / 2)
+        >>> with ss.testing.assert_no_recompiles():
+        ...     halve(halve(jnp.ones(2)))
+        Array([0.25, 0.25], dtype=float32)
+    """
+    return failing_on_recompiles()
+
+
+def _fail_on_drift(
+    subject: str, call: Replay, form: Form, check_weak_types: bool, second_args: PyTree = None
+) -> None:
     __tracebackhide__ = True
     try:
-        found = find()
+        found = two_steps(call, form, second_args, MOST_LISTED, check_weak_types)
     except DriftError as error:
         raise AssertionError(str(error)) from None
     if found.refused:
         raise AssertionError(str(found.refused))
-    records = found.records
-    if records:
+    if records := found.records:
         message = listing(changed_in(subject, len(records)), records[:MOST_LISTED], len(records))
-        raise AssertionError("\n\n".join([message, *hint_on_form(records)]))
+        may_pass = all(leniency(x.drift) for x in records if x.step == 1) and loop_accepts(call)
+        advice = [*hint_on_form(records), *[_ONLY_WEAK] * may_pass, *spell_cures(found.cures)]
+        raise AssertionError("\n\n".join([message, *advice]))
 
 
 def _fail_on_refusal(call: Replay) -> None:
@@ -172,19 +222,3 @@ def _fail_on_refusal(call: Replay) -> None:
     traced = try_trace(call.step, *call.arguments)
     if isinstance(traced, Failure) and refused_call(traced.error):
         raise AssertionError(str(explain_refusal(traced.error, call))) from None
-
-
-def _recompile_message(found: Recompile, call: StepCall) -> str:
-    outcome = "would need another program" if is_compiled(call.step) else "compiled again"
-    headline = f"step {found.step} {outcome}"
-    if not found.drifts:
-        return (
-            f"{headline}, though the carry kept its types and placement: look for a new "
-            "function or static value that is made on each call"
-        )
-    causes = dict.fromkeys(spell_change(c) for drift in found.drifts for c in drift.changes)
-    replay = call.on(found.carry)
-    records = [Record(drift) for drift in found.drifts[:MOST_LISTED]]
-    records = with_causes(records, replay, replay.retrace())
-    headline += f", because step {found.step - 1} changed the carry's {' and '.join(causes)}"
-    return "\n\n".join([listing(headline, records, len(found.drifts)), *hint_on_form(records)])

@@ -1,11 +1,13 @@
 """Steps as people write them. `integration/test_flax.py` has those of Flax."""
 
+import collections
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import bf16, f32, i32, mesh_of, put
+from support import bf16, eager_and_jit, f32, i32, mesh_of, put
 
 import stable_state as ss
 from stable_state.testing import assert_carry_invariant, assert_compiles_once
@@ -76,9 +78,8 @@ def test_a_python_counter_under_filter_jit_compiles_on_every_call():
     assert_compiles_once(adapter, ss.settle(adapter, (w, 0), w), w)
 
 
-def test_an_adapter_that_makes_a_new_jit_on_every_call():
-    with pytest.raises(AssertionError, match="new function"):
-        assert_compiles_once(lambda w: jax.jit(lambda w: w / 2)(w), jnp.ones(3))
+def test_a_jit_that_is_made_inside_the_step_is_part_of_its_one_program():
+    assert_compiles_once(lambda c: (jax.jit(lambda w: w / 2)(c[0]), c[1] + 1), (jnp.ones(3), 0))
 
 
 def test_steps_that_only_call_a_jitted_helper_compile_once():
@@ -86,6 +87,46 @@ def test_steps_that_only_call_a_jitted_helper_compile_once():
     assert_compiles_once(lambda c: (halve(*c), c[1] + 1), (jnp.ones(3), 0))
     looping = lambda w: jax.lax.fori_loop(0, 2, lambda n, w: halve(w, n), halve(w, 0))
     assert_compiles_once(looping, jnp.ones(3))
+    solving = lambda w: jax.scipy.sparse.linalg.cg(lambda v: 2 * v, halve(w, 0))[0]
+    assert_compiles_once(solving, jnp.ones(3))
+    assert_compiles_once(lambda w: jax.checkpoint(looping)(halve(w, 0)), jnp.ones(3))
+
+
+Result = collections.namedtuple("Result", "w n loss")
+
+
+@every_check
+@pytest.mark.parametrize(
+    ("pack", "has_aux"),
+    [
+        (Result, False),
+        (lambda w, n, loss: ((w, n), loss), True),
+        (lambda w, n, loss: (Result(w, n, loss), {}), True),
+        (lambda *results: results, True),
+    ],
+)
+def test_the_forms_in_which_arguments_come_back(check, pack, has_aux):
+    step = lambda w, n: pack(w * f32(2), n + 1, w.sum())
+    check(step, jnp.ones(3), i32(0), carry_argnums=(0, 1), has_aux=has_aux)
+    with pytest.raises(AssertionError, match=r"\n  w   bfloat16\[3\] -> float32"):
+        check(step, jnp.ones(3, bf16), i32(0), carry_argnums=(0, 1), has_aux=has_aux)
+
+
+def test_a_named_tuple_that_is_the_carried_argument():
+    report = ss.explain(lambda r: r._replace(loss=r.w), Result(f32(0), 0, None), carry_argnums=0)
+    assert [drift.path for drift in report.drifts] == ["r.loss"]
+
+
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="older JAX has no refs")
+@eager_and_jit
+def test_a_ref_is_copied_whether_or_not_it_is_carried(wrap):
+    def step(carried, other):
+        carried[...] += 1
+        other[...] += 1
+
+    refs = jax.new_ref(f32(0)), jax.new_ref(f32(0))
+    assert_compiles_once(wrap(step), *refs, carry_argnums=0)
+    assert [ref[...] for ref in refs] == [0, 0]
 
 
 @pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])

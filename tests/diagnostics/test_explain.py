@@ -47,7 +47,7 @@ INNER = {
     "while_loop": lambda n: lax.while_loop(lambda c: c < 2, lambda c: c + 0.5, n),
     "fori_loop": lambda n: lax.fori_loop(0, 2, lambda _, c: c + 0.5, n),
     "cond": lambda n: lax.cond(n > 0, lambda: n, lambda: 0.5),
-    "switch": lambda n: lax.switch(n, [lambda: n, lambda: 0.5]),
+    "switch": lambda n: lax.switch(n.astype(i32), [lambda: n, lambda: 0.5]),
 }
 
 
@@ -58,7 +58,7 @@ def test_an_inner_lax_call_that_raises(name, wrap):
     assert report
     assert report.refused.site.line.number == INNER[name].__code__.co_firstlineno
     for text in str(report), report._repr_html_():
-        assert f"stable_state.{name}(" in text
+        assert "stable_state.stabilize_loops()" in text
         assert "float32[]" in text
     with pytest.raises(AssertionError, match=f"jax.lax.{name} refuses"):
         assert_carry_invariant(INNER[name], i32(0))

@@ -52,6 +52,25 @@ def test_a_static_value_is_named_and_a_traced_one_is_not():
     assert "'train' -> 'test'" in str(report(step, jnp.ones(4), 0.125, 3, "test"))
 
 
+def test_a_traced_number_is_not_blamed_for_a_change_of_placement():
+    step = ss.watch(jax.jit(lambda w, rate: w * rate))
+    step(jnp.ones(2), 1.0)
+    warning = report(step, jax.device_put(jnp.ones(2), jax.devices()[0]), 2.0)
+    assert [drift.path for drift in warning.drifts] == ["w"]
+
+
+def test_a_traced_number_is_not_blamed_for_a_jit_that_is_made_on_each_call():
+    step = ss.watch(lambda x, rate: jax.jit(lambda y, rate: y * rate)(x, rate))
+    step(f32(1), 1.0)
+    assert "made anew on each call" in str(report(step, f32(1), 2.0))
+
+
+def test_a_static_number_is_named_beside_a_change_of_type():
+    step = ss.watch(eqx.filter_jit(lambda x, rate: x * rate))
+    step(jnp.ones(2), 0.5)
+    assert [drift.path for drift in report(step, jnp.ones(3), 0.25).drifts] == ["x", "rate"]
+
+
 def test_a_python_scalar_under_filter_jit():
     step = ss.watch(eqx.filter_jit(lambda x, rate: x * rate))
     step(jnp.ones(2), 0.5)

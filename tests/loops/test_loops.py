@@ -103,7 +103,7 @@ def test_raise(loop, mode):
 
 @every_loop
 def test_raise_reports_a_chain(loop):
-    with pytest.raises(ss.DriftError, match="settle"):
+    with pytest.raises(ss.DriftError, match="explicit dtype"):
         loop(ss, chain, on_drift="raise")((0, 0, 0, 0))
 
 

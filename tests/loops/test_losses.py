@@ -40,7 +40,7 @@ def test_a_step_refuses_to_round_to_half_precision(mode, narrow, wide):
     with mode(), pytest.raises(ss.DriftError) as caught:
         ss.stabilize_step(step)({"x": narrow(0)})
     line = f"test_losses.py:{step.__code__.co_firstlineno + 1}"
-    for part in "['x']", line, "settle", 'on_drift="cast"':
+    for part in "['x']", line, "in the wider dtype", 'on_drift="cast"':
         assert part in str(caught.value)
 
 
@@ -83,7 +83,7 @@ def test_harmless_repairs_are_quiet(loop, mode, start, new):
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_literal_that_does_not_fit(loop, dtype, literal):
     assert_close(loop(ss, lambda _: literal)(dtype(0)), literal, rtol=1e-7)
-    with pytest.raises(ss.DriftError, match="settle"):
+    with pytest.raises(ss.DriftError, match="in the wider dtype"):
         as_steps(ss, lambda _: literal)(dtype(0))
 
 
@@ -105,7 +105,7 @@ def test_a_stray_mean_is_an_error_and_under_cast_a_warning(loop, mode):
     "start", [lambda: f32(0), lambda: jnp.zeros((3, 1)), lambda: jnp.full((3, 1), 0.0)]
 )
 def test_only_a_python_scalar_may_take_a_shape(loop, start):
-    with pytest.raises(ss.DriftError, match=r"(?s)\['total'\].*settle"):
+    with pytest.raises(ss.DriftError, match=r"(?s)\['total'\].*final shape.*explain"):
         loop(ss, lambda c: {"total": c["total"] + jnp.ones(3)})({"total": start()})
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ from support import (
     assert_close,
     assert_same_bits,
     bf16,
+    eager_and_jit,
     f16,
     f32,
     i8,
@@ -58,6 +61,41 @@ def test_a_slot_for_a_key():
     key = ss.settle(lambda _: jax.random.key(1), None)
     assert key.dtype == jax.random.key(1).dtype
     assert_close(jax.random.key_data(key), 0)
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("combine", "want"),
+    [
+        (lambda slot, x: x, 4),
+        (lambda slot, x: slot + x, 9),
+        (lambda slot, x: jnp.where(x > 0, x + slot, slot), 9),
+        (jnp.minimum, None),
+        (jnp.multiply, None),
+        (lambda slot, x: 0.9 * slot + 0.1 * x, None),
+        (lambda slot, x: jnp.where(x < slot, x, slot), None),
+        (lambda slot, x: jnp.where(slot > 0, slot + x, slot), None),
+        (lambda slot, x: slot, None),
+    ],
+)
+def test_an_empty_slot_starts_from_zero_only_if_that_changes_no_result(wrap, combine, want):
+    step = wrap(lambda c, x: {"best": x if c["best"] is None else combine(c["best"], x)})
+    if want is None:
+        with pytest.raises(ss.DriftError, match=r"start for carry\['best'\] \(float32\[\]\)"):
+            ss.settle(step, {"best": None}, f32(1))
+    else:
+        start = ss.settle(step, {"best": None}, f32(1))
+        assert functools.reduce(step, jnp.array([3.0, 2.0, 4.0]), start)["best"] == want
+
+
+def test_a_slot_that_is_read_before_it_is_overwritten_needs_a_start():
+    step = lambda last, x: (x, 0.0 if last is None else x - last)
+    with pytest.raises(ss.DriftError, match="Give it a start"):
+        ss.settle(step, None, f32(1), has_aux=True)
+
+
+def test_keyword_arguments():
+    assert_same_bits(ss.settle(lambda c, *, x: c * x, bf16(1), x=f32(2)), f32(1))
 
 
 def test_abstract_carry():

@@ -1,6 +1,9 @@
 """`stabilize_loops` on `lax`'s and Equinox's loops. `integration/` has other libraries'."""
 
 import concurrent.futures
+import inspect
+import pickle
+import pkgutil
 import sys
 import threading
 import types
@@ -13,7 +16,20 @@ import pytest
 from jax import lax
 from jax.lax import scan as imported_scan
 from loop_cases import every_loop
-from support import assert_same_bits, bf16, eager_and_jit, f32, f64, i8, i32
+from support import (
+    LINE_SEARCH,
+    assert_close,
+    assert_same_bits,
+    bf16,
+    eager_and_jit,
+    f32,
+    f64,
+    fixed_step,
+    i8,
+    i32,
+    iterate,
+    training_step,
+)
 
 import stable_state as ss
 
@@ -161,7 +177,164 @@ def test_an_equinox_body_that_refuses_a_wider_carry_is_cast_back(x64):
         assert_same_bits(eqxi.while_loop(lambda c: c < 10, body, f32(0), kind="lax"), f32(14))
 
 
-def test_a_failure_after_a_repair_inside_optax_says_to_wrap_the_optimizer():
-    tx, w = optax.apply_if_finite(optax.trace(0.9), 1), jnp.ones(2, bf16)
-    with pytest.raises(TypeError, match=r"stabilize\(tx\)"), ss.stabilize_loops():
-        lax.add(w, tx.update(jnp.ones(2), tx.init(w))[0])
+TERMS = jnp.full(1000, 2, bf16)
+
+
+def adding(total, x):
+    return lax.cond(x > 0, lambda: total + x, lambda: total)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: lax.scan(lambda t, x: (adding(t, x), None), 0.0, TERMS)[0],
+        lambda: lax.fori_loop(0, 1000, lambda i, t: jax.jit(adding)(t, TERMS[i]), 0.0),
+        lambda: lax.scan(lambda t, x: (lax.select(x > 0, t + x, t), None), 0.0, TERMS)[0],
+        lambda: eqxi.scan(lambda t, x: (adding(t, x), None), 0.0, TERMS, kind="checkpointed")[0],
+        lambda: eqxi.while_loop(lambda t: t < 1999, lambda t: adding(t, TERMS[0]), 0.0, kind="lax"),
+    ],
+)
+def test_a_loop_around_a_repaired_branch_keeps_its_total(run):
+    assert ss.stabilize_loops()(run)() == 2000
+
+
+def test_a_chain_of_branches_is_traced_twice():
+    traces = []
+
+    def chain(depth, x):
+        if not depth:
+            return traces.append(1) or x
+        return lax.cond(x > depth, lambda: i32(depth), lambda: chain(depth - 1, x))
+
+    assert jax.jit(ss.stabilize_loops()(lambda x: chain(12, x)))(f32(0.5)) == 0.5
+    assert len(traces) == 2
+
+
+def test_raising_does_not_blame_an_inner_loop_that_works():
+    resetting = lambda c: lax.fori_loop(0, 2, lambda _, c: 0.0, c)
+    body = lambda _, c: {"fine": resetting(c["fine"]), "n": c["n"] + 0.5}
+    with pytest.raises(ss.DriftError, match=r"\['n'\]"), ss.stabilize_loops(on_drift="raise"):
+        lax.fori_loop(0, 2, body, {"fine": f32(0), "n": i32(0)})
+
+
+def test_an_error_from_a_repair_does_not_hide_the_refusal():
+    def body(_, c):
+        lax.cond(True, lambda: c, lambda: f32(0))
+        raise KeyError("later")
+
+    with pytest.raises(KeyError, match=r"(?s)later.*this refusal.*bfloat16"), ss.stabilize_loops():
+        lax.fori_loop(0, 2, body, bf16(0))
+
+
+Z = jnp.complex64(1j)
+
+
+@pytest.mark.parametrize("on_drift", ["widen", "cast", "raise"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: lax.fori_loop(0, 2, lambda _, c: c * Z, f32(1)),
+        lambda: lax.fori_loop(0, 2, lambda _, c: abs(c), Z),
+        lambda: lax.cond(True, lambda: f32(1), lambda: Z),
+        lambda: lax.select(True, i32(1), Z),
+        lambda: eqxi.while_loop(lambda c: c.real > 0, lambda c: c * Z, f32(1), kind="lax"),
+    ],
+)
+def test_a_real_array_never_becomes_complex(run, on_drift):
+    with pytest.raises(ss.DriftError, match="make both complex") as caught:
+        ss.stabilize_loops(on_drift=on_drift)(run)()
+    assert "repairs a change" not in str(getattr(caught.value, "__notes__", ""))
+
+
+def test_a_python_number_may_become_complex_and_so_may_the_carry_of_our_own_loop():
+    def body(_, c):
+        return c[0] + Z, c[1] + ss.fori_loop(0, 2, lambda _, z: z * Z, f32(1)).real
+
+    with ss.stabilize_loops():
+        assert lax.fori_loop(0, 2, body, (0.0, i32(0))) == (2j, -2)
+
+
+@pytest.mark.parametrize("on_drift", ["widen", "raise"])
+@eager_and_jit
+def test_a_wrapped_optimizer_gives_the_same_bits_in_a_block(on_drift, wrap):
+    tx = ss.stabilize(optax.apply_if_finite(optax.adam(1e-2), 3), weights="nearest")
+    w = jnp.linspace(0.1, 2, 64).astype(bf16)
+    step = fixed_step(tx, jnp.sin(3 * w).astype(f32))
+    run = lambda: wrap(lambda carry: step(step(carry)))((w, tx.init(w)))
+    assert_same_bits(ss.stabilize_loops(on_drift=on_drift)(run)(), run())
+
+
+def test_a_wrapped_optimizer_gives_the_same_bits_in_a_loop_that_is_repaired():
+    tx = ss.stabilize(optax.apply_if_finite(optax.adam(1e-2), 3), weights="nearest")
+    w = jnp.linspace(0.1, 2, 64).astype(bf16)
+    body = lambda _, c: (fixed_step(tx, jnp.sin(3 * w).astype(f32))(c[0]), c[1] + 0.5)
+    run = lambda count: lax.fori_loop(0, 20, body, ((w, tx.init(w)), count))
+    assert_same_bits(ss.stabilize_loops()(run)(i32(0)), run(f32(0)))
+
+
+def test_the_loss_of_a_wrapped_line_search_is_still_repaired():
+    loss = lambda w: lax.scan(add, i32(0), (w - 2) ** 2)[0]
+    tx, w = ss.stabilize(optax.lbfgs()), jnp.zeros(3)
+    with ss.stabilize_loops():
+        step = training_step(tx, loss, keywords=LINE_SEARCH)
+        assert_close(iterate(step, (w, tx.init(w)), 3)[0], 2, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["jax.lax:scan", "jax.lax:select", "equinox.internal:while_loop"])
+def test_a_function_is_pickled_as_the_original_wherever_it_was_taken(name):
+    before = pkgutil.resolve_name(name)
+    with ss.stabilize_loops():
+        inside = pkgutil.resolve_name(name)
+        saved = [pickle.dumps(before), pickle.dumps(inside)]
+    assert inside is not before and inspect.signature(inside) == inspect.signature(before)
+    assert [pickle.loads(each) for each in (*saved, pickle.dumps(inside))] == [before] * 3
+
+
+@pytest.mark.parametrize("kind", ["lax", "checkpointed", "bounded"])
+def test_a_buffer_of_equinoxs_that_is_set_with_pred(kind):
+    body = lambda c: (c[0] + 1, c[1] + f32(1), c[2].at[c[0]].set(1, pred=c[0] > 0))
+    options = {"max_steps": 3, "kind": kind, "buffers": lambda c: c[2]}
+    with ss.stabilize_loops():
+        end = eqxi.while_loop(lambda c: c[0] < 3, body, (0, bf16(256), jnp.zeros(3)), **options)
+    assert_same_bits(end[1:], (f32(259), jnp.array([0.0, 1, 1])))
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("on_true", "on_false"),
+    [
+        (bf16(1), i32(1001)),
+        (i8(-1), jnp.uint8(200)),
+        (bf16(1), jnp.float16(0.1)),
+        (jnp.ones(2, bf16), 0),
+        (0.1, jnp.ones(2, bf16)),
+    ],
+)
+def test_select_joins_its_operands_as_cond_does(wrap, on_true, on_false):
+    for pred in True, False:
+        with ss.stabilize_loops():
+            got = wrap(lambda pred: lax.select(pred, on_true, on_false))(pred)
+        assert_same_bits(got, ss.cond(pred, lambda: on_true, lambda: on_false))
+
+
+def test_select_checks_only_the_elements_that_it_chooses():
+    counts = jnp.array([3, 2**24 + 1])
+    choose = ss.stabilize_loops()(lambda pred: lax.select(jnp.array(pred), counts, jnp.zeros(2)))
+    assert_same_bits(choose([True, False]), jnp.array([3.0, 0]))
+    with pytest.raises(Exception, match="rounded an integer"):
+        choose([True, True])
+
+
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [((jnp.array(True), i32(1)), "a boolean from each"), ((f32(1), jnp.ones(2)), "one shape")],
+)
+def test_select_refuses_what_cond_refuses(operands, message):
+    with pytest.raises(ss.DriftError, match=message), ss.stabilize_loops():
+        lax.select(True, *operands)
+
+
+def test_a_select_that_works_is_the_same_program():
+    run = lambda x: lax.select(x > 0, x, jnp.full(2, 0.0))
+    programs = (jax.make_jaxpr(f)(jnp.ones(2)) for f in (run, ss.stabilize_loops()(run)))
+    assert str(next(programs)) == str(next(programs))

@@ -1,11 +1,18 @@
-"""A Python scalar that is only added to does not stall in half precision."""
+"""A scalar that is only added to does not stall in half precision."""
+
+import functools
+import gc
+import weakref
 
 import equinox as eqx
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.interpreters import mlir
 from support import (
     assert_close,
     assert_same_bits,
@@ -28,6 +35,8 @@ BODIES = {
     "subtracted": lambda total, x: total - (-x),
     "chosen": lambda total, x: jnp.where(x > 0, total + x, 0),
     "in a branch": lambda total, x: lax.cond(x > 0, lambda t: t + x, lambda t: t - x, total),
+    "behind a barrier": lambda total, x: lax.optimization_barrier((total + x, x))[0],
+    "named": lambda total, x: checkpoint_name(total + x, "total"),
     "checkpointed": jax.checkpoint(jax.jit(lambda total, x: total + x / 2 + x / 2)),
 }
 
@@ -55,6 +64,71 @@ def test_every_loop(on_drift, start, dtype):
         assert_close(total, TOTAL, 0.005)
 
 
+@eager_and_jit
+@pytest.mark.parametrize("on_drift", ["widen", "warn", "raise"])
+def test_a_total_that_one_loop_returns_and_the_next_is_given(wrap, on_drift):
+    chunk = wrap(lambda total, row: ss.scan(add, total, row, on_drift=on_drift)[0])
+    rows = LOSSES.reshape(4, -1)
+    assert_close(functools.reduce(chunk, rows, 0.0), TOTAL, 0.01)
+    assert_close(lax.scan(lambda t, row: (chunk(t, row), None), bf16(0), rows)[0], TOTAL, 0.01)
+
+
+def test_cast_gives_a_half_precision_scalar_the_arithmetic_of_lax():
+    got = ss.scan(add, bf16(0), LOSSES, on_drift="cast")
+    assert_same_bits(got, lax.scan(add, bf16(0), LOSSES))
+
+
+def test_a_total_over_symbolic_sizes():
+    def totals(xs):
+        inner = lambda t, row: ss.cond(row[0] > 0, lambda: (t + row[0], row), lambda: (t, row))
+        return ss.scan(inner, 0.0, xs)[0]
+
+    xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, m"), bf16)
+    assert_close(jax.export.export(jax.jit(totals))(xs).call(LOSSES[:, None]), TOTAL, 0.005)
+
+
+@pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="older JAX has one checkpoint")
+def test_a_total_under_the_next_checkpoint():
+    was_on = jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    try:
+        total = lambda xs: ss.scan(jax.checkpoint(add), 0.0, xs)[0]
+        value, slopes = jax.value_and_grad(total)(LOSSES)
+    finally:
+        jax.config.update("jax_remat3", was_on)
+    assert_close(value, TOTAL, 0.005)
+    assert_close(slopes, 1)
+
+
+def test_under_a_primitive_that_we_do_not_know_the_loop_is_that_of_lax_and_warns():
+    plus = jax.extend.core.Primitive("plus")
+    plus.def_abstract_eval(lambda a, b: b)
+    mlir.register_lowering(plus, mlir.lower_fun(jnp.add, multiple_results=False))
+    body = lambda total, x: (plus.bind(total, x), None)
+    with pytest.warns(ss.PrecisionWarning, match="may stall"):
+        assert_same_bits(ss.scan(body, bf16(0), LOSSES), lax.scan(body, bf16(0), LOSSES))
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16])
+@pytest.mark.parametrize("where", ["body", "predicate"])
+def test_a_loop_keeps_no_array_alive(dtype, where):
+    step = lambda total: total + dtype(1)
+
+    def run():
+        weights = jnp.ones(100, dtype)
+        model = jax.jit(lambda: weights.sum())
+        if where == "body":
+            ss.while_loop(lambda total: total < 200, lambda total: total + model(), 0.0)
+        else:
+            ss.while_loop(lambda total: total < model(), step, 0.0)
+        return weakref.ref(weights)
+
+    weights = run()
+    jax.clear_caches()
+    gc.collect()
+    assert weights() is None
+
+
 def test_nested_loops_under_jit_and_grad():
     def total(scale, start):
         epoch = lambda total, losses: ss.scan(add, total, scale * losses)
@@ -68,7 +142,7 @@ def test_no_other_value_changes_its_type_or_an_averages_bits():
         total, average, _, own = carry
         return (total + x, 0.5 * average + x, total / 7, own + x), {"so far": total, "x": x}
 
-    start = 0.0, 0.0, bf16(0), bf16(0)
+    start = 0.0, 0.0, bf16(0), jnp.zeros(2, bf16)
     got, want = ss.scan(body, start, LOSSES), lax.scan(body, start, LOSSES)
     assert types(got) == types(want)
     assert_close(got[1]["so far"][-1], TOTAL, 0.005)
@@ -232,12 +306,12 @@ def test_settle_and_stabilize_step_keep_a_total_wide():
     assert_close(lax.scan(lambda c, x: (stable(c, x), None), 0.0, LOSSES)[0], TOTAL, 1e-5)
 
 
-def test_explain_names_a_total_and_never_advises_settle():
+def test_explain_names_a_total():
     step = lambda c, x: {"loss": c["loss"] + x, "average": c["average"] / 2 + x}
     for start in 0.0, bf16(0):
         report = ss.explain(step, {"loss": start, "average": bf16(0)}, LOSSES[0])
         for text in str(report), report._repr_html_():
             assert "loss" in text and "jnp.float32(0)" in text
-            assert "settle" not in text
+            assert ("settle" in text) == bool(report)
     assert not report
     assert report.totals == ("carry['loss']",)

@@ -1,7 +1,7 @@
 """Differences between JAX versions, and the names that JAX uses internally.
 
-JAX does not promise the names of its primitives, their parameters or its functions. They are
-gathered here so that a new release of JAX can be checked against one file.
+JAX does not promise the names of its primitives, their parameters or its functions. Those
+that differ between releases, or that several modules need, are gathered here.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jax.core import AbstractValue, ShapedArray
 from jax.experimental.layout import with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array
@@ -64,6 +64,7 @@ lax_while_loop = jax.lax.while_loop
 lax_fori_loop = jax.lax.fori_loop
 lax_cond = jax.lax.cond
 lax_switch = jax.lax.switch
+lax_select = jax.lax.select
 
 # Types
 
@@ -211,6 +212,9 @@ _MACHINERY = tuple(
 )
 # These primitives return the value of their operand, in another type or shape.
 COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "pvary", "reshard", "copy"}
+# These return each of their operands as it is.
+PASSING_ON = {"optimization_barrier", "name", "device_put"}
+_LAX_PRIMITIVES = {x for x in vars(jax.lax).values() if isinstance(x, Primitive)}
 # These give zero if all their values are zero.
 KEEP_ZERO = COPIES | {"add", "sub", "neg", "select_n", "transpose", "device_put", "pcast"}
 CALLS = {
@@ -229,6 +233,7 @@ CASTS = {"astype", "_astype", "asarray", "array", "convert_element_type"}
 # Only these operands determine the result's type. The others are predicates or indices.
 VALUE_OPERANDS = {
     "select_n": slice(1, None),
+    "select_if_vmap": slice(1, None),
     "gather": slice(1),
     "dynamic_slice": slice(1),
     "dynamic_update_slice": slice(2),
@@ -285,13 +290,27 @@ def closed_callee_of(eqn: JaxprEqn) -> Any:
     """Like `callee_of`, but a body that has constants keeps them."""
     if eqn.primitive.name.startswith(("scatter", "reduce", "pallas")):
         return None  # Their jaxpr works on single elements or blocks, not on the operands.
-    for name in ("jaxpr", "call_jaxpr", "fun_jaxpr"):
-        body = _opened(eqn.params.get(name))
+    params = checkpoint_params(eqn) or eqn.params
+    for name in ("jaxpr", "call_jaxpr", "fun_jaxpr", "call"):
+        body = _opened(params.get(name))
         if hasattr(body, "invars") and (
             (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
         ):
-            return eqn.params[name]
+            return params[name]
     return None
+
+
+def checkpoint_params(eqn: JaxprEqn) -> dict[str, Any] | None:
+    """Returns the parameters of a `checkpoint`. Under `jax_remat3` they are held by an object."""
+    held: Any = eqn.params.get("_prim")
+    if type(held).__name__ == "RematTraced":
+        return held.params
+    return eqn.params if eqn.primitive.name in CHECKPOINTS else None
+
+
+def is_known(eqn: JaxprEqn) -> bool:
+    """Whether this is one of `lax`'s operations, so that its name says what it computes."""
+    return eqn.primitive in _LAX_PRIMITIVES or eqn.primitive.name in CALLS | COPIES | PASSING_ON
 
 
 def source_file_of(jaxpr: Any) -> str:
@@ -416,7 +435,7 @@ def forget_copied_locals() -> None:
 def refusing_control_flow(names: list[str]) -> str | None:
     """Names the `lax` function that raised over a type mismatch, given JAX's frames."""
     if {"_check_carry_type", "_check_branch_outputs", "_check_tree_and_avals"}.isdisjoint(names):
-        return None
+        return "select" if "select" in names[:2] else None
     public = {"scan", "while_loop", "fori_loop", "cond", "switch"}
     return next((name for name in names if name in public), None)
 
@@ -427,6 +446,11 @@ def refusing_control_flow(names: list[str]) -> str | None:
 def is_refusal_by_equinox(error: Exception) -> bool:
     """Whether one of Equinox's loops raised this because the types of its carry changed."""
     return type(error) is ValueError and str(error).startswith("`body_fun` must have the same")
+
+
+def is_optax_state(container: type) -> bool:
+    named = container.__name__.endswith("State") or container.__name__ == "ApplyEvery"
+    return named and container.__module__.startswith("optax.")
 
 
 def flax_nnx() -> ModuleType | None:

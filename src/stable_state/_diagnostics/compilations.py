@@ -3,7 +3,9 @@
 import contextvars
 import functools
 import inspect
+import os
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,11 +14,12 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._core.casting.placement import Placement, moved, placements
-from .._core.compat import compiles_other_programs, is_compile_event
+from .._core.compat import JITS, compiles_other_programs, is_compile_event, source_file_of
 from .._core.pytrees.diff import Drift, compare, describe
-from .._core.pytrees.paths import by_path
+from .._core.pytrees.partition import partition
+from .._core.pytrees.paths import by_path, with_leaves
 from .._core.pytrees.types import Leaf, is_python_scalar
-from .._core.tracing.trace import abstract
+from .._core.tracing.trace import Failure, Trace, abstract, try_trace
 
 T = TypeVar("T")
 
@@ -36,9 +39,19 @@ def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
         _listeners.reset(token)
 
 
-@functools.cache  # We subscribe once and stay subscribed, as older JAX cannot remove a listener.
+_subscription: Callable[[], object] = lambda: None  # noqa: E731
+
+
 def _subscribe() -> None:
-    jax.monitoring.register_event_duration_secs_listener(_on_event)
+    """Stays subscribed, as older JAX cannot remove a listener.
+
+    Only JAX holds ours, so the weak reference shows whether the user has cleared the listeners.
+    """
+    global _subscription
+    if _subscription() is None:
+        listener = functools.partial(_on_event)
+        _subscription = weakref.ref(listener)
+        jax.monitoring.register_event_duration_secs_listener(listener)
 
 
 def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
@@ -80,11 +93,47 @@ def changes(old: Signature, new: Signature, root: str, *, compiled: bool) -> lis
     return drifts + [drift for drift in moves if drift.keys not in typed]
 
 
-def changed_numbers(old: Signature, new: Signature, root: str) -> list[Drift]:
+def changed_numbers(old: PyTree, new: PyTree, root: str) -> list[Drift]:
     """Lists the Python numbers that changed, or became arrays. That matters if they are static."""
-    after = by_path(new.types)
+    after = by_path(new)
     return [
         Drift(keys, repr(x), repr(y) if is_python_scalar(y) else describe(y), ("static",), root)
-        for keys, x in by_path(old.types).items()
+        for keys, x in by_path(old).items()
         if is_python_scalar(x) and not (is_python_scalar(y := after.get(keys, x)) and x == y)
     ]
+
+
+def static_numbers(
+    function: Callable[[PyTree], object], old: PyTree, new: PyTree, numbers: list[Drift]
+) -> list[Drift] | None:
+    """Returns those `numbers` whose change gives a `jit` in `function` another program.
+
+    It is `None` if that cannot be seen, as when the function needs the values of its arrays.
+    """
+    programs = [_jitted_programs(function, new) for _ in range(2)] if numbers else [[], []]
+    if programs[0] is None or programs[1] is None:
+        return None
+    # A `jit` that is made anew on each call has another program whatever the numbers are.
+    reused = [a for a, b in zip(programs[0], programs[1], strict=False) if a is b]
+
+    def is_static(drift: Drift) -> bool:
+        others = _jitted_programs(
+            function, with_leaves(new, {drift.keys: by_path(old)[drift.keys]})
+        )
+        return others is not None and not {*map(id, reused)} <= {*map(id, others)}
+
+    return [drift for drift in numbers if is_static(drift)]
+
+
+def _jitted_programs(function: Callable[[PyTree], object], types: PyTree) -> list[object] | None:
+    """Traces the call with its Python numbers left as they are, and returns each `jit`'s jaxpr."""
+    traced = trace_with_numbers(function, types)
+    if isinstance(traced, Failure):
+        return None
+    programs = [eqn.params["jaxpr"] for eqn in traced.jaxpr.eqns if eqn.primitive.name in JITS]
+    return [x for x in programs if not source_file_of(x).startswith(jax.__path__[0] + os.sep)]
+
+
+def trace_with_numbers(function: Callable[[PyTree], object], types: PyTree) -> Trace | Failure:
+    structs, combine = partition(types, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    return try_trace(lambda *arrays: function(combine(arrays)), *structs)

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from .._core.messages.errors import DriftError, Replay
+from .._core.messages.errors import DriftError, Replay, drift_message, is_only_trying
 from .._core.messages.formatting import site_lines
-from .._core.messages.sites import Site, is_in_optax, refused_call
-from .._core.pytrees.diff import Drift
+from .._core.messages.remedies import ASK_EXPLAIN, WRAP_OPTIMIZER
+from .._core.messages.sites import Site, is_in_bare_optimizer, refused_call
+from .._core.pytrees.diff import Drift, compare
 from .._core.tracing.trace import Failure, try_trace
-from .._loops.library_loops import WRAP_OPTIMIZER, note_if_from_optax, stabilize_loops
-
-_IN_A_BLOCK = "run the step in `with stable_state.stabilize_loops():`, which repairs it"
+from .._loops.library_loops import note_if_from_optax, stabilize_loops
+from .cures import IN_A_BLOCK, loop_accepts, spell_cures
 
 
 class RefusedCall(NamedTuple):
@@ -17,39 +17,23 @@ class RefusedCall(NamedTuple):
 
     Attributes:
         reason: The leaves that it refuses, and the lines that change them.
-        is_repairable: Whether the whole step traces under `stabilize_loops`.
     """
 
     function: str
     site: Site
     reason: str
     drifts: tuple[Drift, ...]
-    is_repairable: bool
-
-    @property
-    def remedy(self) -> str:
-        if is_in_optax(self.site.line.file):
-            return WRAP_OPTIMIZER
-        if not self.is_repairable:
-            return "mend that line, as no cast can repair this"
-        if self.site.user_line or not self._is_of_lax:
-            return f"mend that line, or {_IN_A_BLOCK}"
-        return (
-            f"mend that line, use stable_state.{self.function}(...) in its place, or\n{_IN_A_BLOCK}"
-        )
+    remedy: str
 
     @property
     def headline(self) -> str:
-        name = f"jax.lax.{self.function}" if self._is_of_lax else self.function
+        name = self.function if "." in self.function else f"jax.lax.{self.function}"
         return f"{name} refuses the types that it is given inside the step"
 
-    @property
-    def _is_of_lax(self) -> bool:
-        return "." not in self.function
-
     def __str__(self) -> str:
-        text = "\n\n".join(["\n".join(site_lines("raised", self.site)), self.reason, self.remedy])
-        return "\n".join([self.headline, "", *(f"  {line}".rstrip() for line in text.splitlines())])
+        text = "\n\n".join(["\n".join(site_lines("raised", self.site)), self.reason])
+        lines = [f"  {line}".rstrip() for line in text.splitlines()]
+        return "\n".join([self.headline, "", *lines, "", self.remedy])
 
 
 def explain_refusal(error: Exception, call: Replay) -> RefusedCall:
@@ -58,10 +42,26 @@ def explain_refusal(error: Exception, call: Replay) -> RefusedCall:
     if found is None:
         note_if_from_optax(error)
         raise error
-    with stabilize_loops(on_drift="raise"):
-        strict = try_trace(call.step, *call.arguments)
-    with stabilize_loops():
-        is_repairable = not isinstance(try_trace(call.step, *call.arguments), Failure)
-    if isinstance(strict, Failure) and isinstance(strict.error, DriftError):
-        return RefusedCall(*found, str(strict.error), strict.error.drifts, is_repairable)
-    return RefusedCall(*found, str(error), (), is_repairable)
+    with is_only_trying.set(True):
+        with stabilize_loops(on_drift="raise"):
+            strict = try_trace(call.step, *call.arguments)
+        if isinstance(strict, Failure) and isinstance(strict.error, DriftError):
+            reason, drifts = str(strict.error).removesuffix(ASK_EXPLAIN), strict.error.drifts
+        else:
+            reason, drifts = str(error), ()
+        with stabilize_loops():
+            advice = _once_repaired(call)
+    if is_in_bare_optimizer(error):
+        advice.insert(0, f"As this is inside optax, {WRAP_OPTIMIZER}.")
+    return RefusedCall(*found, reason.rstrip(), drifts, "\n\n".join(advice))
+
+
+def _once_repaired(call: Replay) -> list[str]:
+    """Says what the step does in a block. The refusal may hide a drift of its own carry."""
+    traced = try_trace(call.step, *call.arguments)
+    if isinstance(traced, Failure):
+        return ["Mend that line, as none of our functions repairs this step."]
+    drifts = compare(call.arguments[0], traced.result, call.names[0]).drifts()
+    subject = "With that call repaired, as stabilize_loops does, the carry"
+    advice = [drift_message(subject, drifts, call, "")] if drifts else []
+    return advice + spell_cures([IN_A_BLOCK] if loop_accepts(call) else [])

@@ -25,8 +25,8 @@ def watch(function: Function, *, on_drift: Literal["warn", "raise"] = "warn") ->
     """Wraps a jitted function, and reports each time that it compiles again.
 
     The report names each argument that changed. If the new value is an earlier output of the
-    function itself, the report also names the line that changed it. The function is called as it
-    is, and no array is kept alive.
+    function itself, the report also names the line that changed it, and the cures that work. The
+    function is called as it is, and no array is kept alive.
 
     - The arguments are compared with the most similar of the last 16 compiles. One made with
       `.lower().compile()` on the watched function counts too.
@@ -101,7 +101,9 @@ class _Watched:
             raise DriftError(*self._explain(arguments))
         if arguments is not None and not arguments.is_traced:
             report = self._explain(arguments) if is_news(arguments, self._compiled) else None
-            self._remember(Returned(arguments, _references((output, args, kwargs))))
+            self._remember(
+                Returned(arguments, _references((output, args, kwargs)), jax.tree.structure(output))
+            )
             if report:
                 warn(DriftWarning(*report))
         self._latest = _references(output)

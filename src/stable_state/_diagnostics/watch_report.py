@@ -3,26 +3,28 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import Tracer
-from jax.tree_util import DictKey, KeyPath, keystr
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._core.casting.placement import placements
-from .._core.compat import recompiles_with_profiles
-from .._core.messages.causes import Cause, Operand, find_causes
-from .._core.messages.errors import changed_in
+from .._core.casting.placement import is_placed_beside, moved, placements
+from .._core.compat import PyTreeDef, recompiles_with_profiles
+from .._core.messages.errors import Replay, changed_in, with_causes
 from .._core.messages.formatting import MOST_LISTED, Record, cause_lines, shorten, spell_change
 from .._core.pytrees.diff import Drift
-from .._core.pytrees.paths import by_path, key_name, with_leaves
-from .._core.pytrees.types import Leaf, is_concrete
-from .._core.tracing.trace import Failure, Trace, attempt, try_trace
-from .._core.user_steps.calling import positional_names, snapshot
+from .._core.pytrees.paths import by_path, key_name
+from .._core.pytrees.types import is_concrete
+from .._core.tracing.trace import Failure, attempt
+from .._core.user_steps.calling import StepCall, positional_names
+from .._core.user_steps.carried import CarriedArguments, NameKey
 from .._core.user_steps.nnx_objects import leaving_objects_unharmed
-from .compilations import Signature, changed_numbers, changes, type_or_number
+from .compilations import Signature, changed_numbers, changes, static_numbers, type_or_number
+from .cures import Form, cures_for_a_recompile, spell_cures
 
+Positions = dict[KeyPath, int]  # for each leaf of an argument that is an output, which one it is
 Function = Callable[..., PyTree]
 References = Sequence[weakref.ref[jax.Array] | None]
 
@@ -33,7 +35,7 @@ class Arguments:
 
     signature: Signature
     identities: dict[KeyPath, weakref.ref[jax.Array]]
-    rebuild: Callable[[PyTree], tuple[tuple[PyTree, ...], dict[str, PyTree]]]
+    positional: list[str]
     is_traced: bool
 
     @classmethod
@@ -41,7 +43,6 @@ class Arguments:
         cls, function: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> "Arguments":
         names = positional_names(function, len(args))
-        keywords = tuple(kwargs)
         named = dict(zip(names, args, strict=True)) | kwargs
         leaves = by_path(named)
         arrays = {keys: x for keys, x in leaves.items() if is_concrete(x)}
@@ -49,36 +50,16 @@ class Arguments:
         return cls(
             Signature(types, placements(named)),
             {keys: weakref.ref(x) for keys, x in arrays.items()},
-            lambda tree: (tuple(tree[n] for n in names), {k: tree[k] for k in keywords}),
+            names,
             any(isinstance(leaf, Tracer) for leaf in leaves.values()),
         )
 
-    def trace(
-        self, function: Function, scalars: Sequence[KeyPath], pick: Function
-    ) -> Trace | Failure:
-        """Traces the call, treating the Python scalars at the given paths as arrays.
-
-        The trace takes a dict from leaf numbers to arrays. `pick` chooses its result from the
-        leaves of the output and the arguments.
-        """
-        leaves = by_path(self.signature.types)
-        paths = list(leaves)
-        traced = {
-            i: x
-            for i, (k, x) in enumerate(leaves.items())
-            if isinstance(x, jax.ShapeDtypeStruct) or k in scalars
-        }
-
-        def call(arrays: dict[int, Leaf]) -> PyTree:
-            args, kwargs = self.rebuild(
-                with_leaves(
-                    snapshot(self.signature.types), {paths[i]: x for i, x in arrays.items()}
-                )
-            )
-            with leaving_objects_unharmed():
-                return pick(jax.tree.leaves((function(*args, **kwargs), args, kwargs)))
-
-        return try_trace(call, traced)
+    def call(self, function: Function, named: dict[str, PyTree]) -> list[PyTree]:
+        """Returns the leaves of the output, and then those of the arguments after the call."""
+        args = tuple(named[name] for name in self.positional)
+        kwargs = {name: x for name, x in named.items() if name not in self.positional}
+        with leaving_objects_unharmed(function, ""):
+            return jax.tree.leaves((function(*args, **kwargs), args, kwargs))
 
 
 class Returned(NamedTuple):
@@ -88,10 +69,12 @@ class Returned(NamedTuple):
         arguments: What it was given.
         leaves: The leaves of its output, followed by those of its arguments after the call. It is
             `None` for a program that was compiled ahead of time.
+        structure: That of its output.
     """
 
     arguments: Arguments
     leaves: References | None
+    structure: PyTreeDef | None = None
 
 
 def is_news(new: Arguments, earlier: Sequence[Returned]) -> bool:
@@ -119,31 +102,34 @@ def explain_recompile(
             "argument that moved between position and keyword.",
             [],
         )
-    shown = drifts[:MOST_LISTED]
-    causes = _own_outputs(function, shown, old, new, latest)
+    records = [Record(_named(drift)) for drift in drifts[:MOST_LISTED]]
+    cures = []
+    fed_back = _fed_back(old, new, latest)
+    if any(record.drift.root in fed_back for record in records):
+        step = _as_a_step(function, old.arguments, new, fed_back)
+        records = _with_causes(records, step, fed_back)
+        cures = _cures(step, old, new, fed_back, drifts)
     blocks = [f"{name} compiled again, as {changed_in('its arguments', len(drifts))}"]
-    blocks += [_block(Record(_named(drift), causes.get(drift.keys))) for drift in shown]
-    if len(drifts) > len(shown):
-        blocks.append(f"  ... and {len(drifts) - len(shown):,} more")
-    return "\n\n".join(blocks), [_named(drift) for drift in drifts]
+    blocks += [_block(record) for record in records]
+    if len(drifts) > len(records):
+        blocks.append(f"  ... and {len(drifts) - len(records):,} more")
+    return "\n\n".join([*blocks, *spell_cures(cures)]), [_named(drift) for drift in drifts]
 
 
 def _drifts(function: Function, old: Arguments, new: Arguments) -> list[Drift]:
-    """Lists what changed. A scalar's value counts if it is static, or if nothing else changed."""
+    """Lists what changed. The value of a Python number counts only if it is static."""
     drifts = changes(old.signature, new.signature, "", compiled=False)
+    before, after = old.signature.types, new.signature.types
     typed = {drift.keys for drift in drifts}
-    values = [d for d in changed_numbers(old.signature, new.signature, "") if d.keys not in typed]
-    static = [d for d in values if isinstance(new.trace(function, [d.keys], lambda _: ()), Failure)]
-    if drifts or static:
-        return drifts + static
-    moves = changes(old.signature, new.signature, "", compiled=True)
-    return [d for d in values if d.keys not in {move.keys for move in moves}] or moves
+    numbers = [x for x in changed_numbers(before, after, "") if x.keys not in typed]
+    static = static_numbers(lambda named: new.call(function, named), before, after, numbers)
+    drifts += static or []
+    drifts = drifts or changes(old.signature, new.signature, "", compiled=True)
+    return numbers if not drifts and static is None else drifts
 
 
-def _own_outputs(
-    function: Function, drifts: Sequence[Drift], old: Returned, new: Arguments, latest: References
-) -> dict[KeyPath, Cause]:
-    """Returns the cause of each drift whose new value is an earlier output of the function."""
+def _fed_back(old: Returned, new: Arguments, latest: References) -> dict[str, Positions]:
+    """Returns the arguments that hold earlier outputs, in the order of those outputs."""
     given = {id(ref()) for ref in old.arguments.identities.values()}
     outputs = {}  # The position of each output that is still alive, by its id.
     for references in latest, old.leaves or ():
@@ -151,35 +137,84 @@ def _own_outputs(
             array = None if reference is None else reference()
             if array is not None and id(array) not in given:
                 outputs[id(array)] = position
-    ids = {keys: id(reference()) for keys, reference in new.identities.items()}
-    numbers = {keys: i for i, keys in enumerate(by_path(old.arguments.signature.types))}
-    fed_back = {
-        drift: outputs[ids[drift.keys]]
-        for drift in drifts
-        if drift.keys in numbers and ids.get(drift.keys) in outputs
-    }
-    if not fed_back:
-        return {}
-    traced = old.arguments.trace(
-        function,
-        [drift.keys for drift in fed_back],
-        lambda leaves: {numbers[d.keys]: leaves[position] for d, position in fed_back.items()},
-    )
-    if isinstance(traced, Failure):
-        return dict.fromkeys((drift.keys for drift in fed_back), Cause())
-    paths = list(numbers)
-    numbered = [dataclasses.replace(d, keys=(DictKey(numbers[d.keys]),)) for d in fed_back]
+    found: dict[str, Positions] = {}
+    for (name, *keys), reference in new.identities.items():
+        if id(reference()) in outputs and name.key in old.arguments.signature.types:
+            found.setdefault(name.key, {})[tuple(keys)] = outputs[id(reference())]
+    return dict(sorted(found.items(), key=lambda item: min(item[1].values())))
 
-    def renamed(cause: Cause) -> Cause:
-        if cause.operand is None or not cause.operand.keys:
-            return cause
-        root, *keys = paths[cause.operand.keys[0].key]
-        return cause._replace(
-            operand=Operand("argument", cause.operand.type, root.key, tuple(keys))
+
+def _as_a_step(
+    function: Function, old: Arguments, new: Arguments, fed_back: dict[str, Positions]
+) -> Replay:
+    """Describes the earlier call as a step, whose carry is the arguments that are fed back."""
+    names, values = list(old.signature.types), list(old.signature.types.values())
+
+    def step(*arguments: PyTree) -> tuple[PyTree, ...]:
+        named = dict(zip(names, arguments, strict=True))
+        kept = {name: by_path(named[name]) for name in fed_back}
+        outputs = old.call(function, named)
+
+        def next_value(name: str) -> PyTree:
+            leaves = kept[name] | {keys: outputs[i] for keys, i in fed_back[name].items()}
+            return jax.tree.map_with_path(leaves.get, new.signature.types[name])
+
+        return tuple(map(next_value, fed_back)), None
+
+    carried = CarriedArguments([names.index(name) for name in fed_back], names, values)
+    carry, others = carried.split(values)
+    return StepCall(step, others, {}, True, carried).on(carry)
+
+
+def _with_causes(
+    records: list[Record], step: Replay, fed_back: dict[str, Positions]
+) -> list[Record]:
+    """Adds a cause to each record whose new value is an earlier output."""
+    blamed = {
+        position: Record(
+            dataclasses.replace(drift, root="", keys=(NameKey(drift.root), *drift.keys))
         )
+        for position, (drift, *_) in enumerate(records)
+        if any(keys[: len(drift.keys)] == drift.keys for keys in fed_back.get(drift.root, ()))
+    }
+    causes = dict(zip(blamed, with_causes([*blamed.values()], step, step.retrace()), strict=True))
+    return [x._replace(cause=causes[i].cause) if i in causes else x for i, x in enumerate(records)]
 
-    causes = [renamed(cause) for cause in find_causes(traced, numbered, [""])]
-    return {drift.keys: cause for drift, cause in zip(fed_back, causes, strict=True)}
+
+def _cures(
+    step: Replay, old: Returned, new: Arguments, fed_back: dict[str, Positions], drifts: list[Drift]
+) -> list[str]:
+    places = old.arguments.signature.places
+    before = {keys: x for keys, x in places.items() if keys[0].key in fed_back}
+    if not is_placed_beside(before, new.signature.places, places.values()):
+        return []
+    moves = moved(before, new.signature.places, "", or_committed=True)
+    only_the_start = bool(moves) or any("static" in drift.changes for drift in drifts)
+    return cures_for_a_recompile(step, _form(old, new, fed_back), only_the_start=only_the_start)
+
+
+def _form(old: Returned, new: Arguments, fed_back: dict[str, Positions]) -> Form:
+    """Returns the keywords with which our functions take the watched function as their step."""
+    output: Any = old.structure
+    returned = [
+        name for name, x in fed_back.items() if output and min(x.values()) < output.num_leaves
+    ]
+    trees = [new.signature.types[name] for name in returned]
+    paths = [
+        (name, keys) for name, tree in zip(returned, trees, strict=True) for keys in by_path(tree)
+    ]
+    in_order = all(fed_back[name].get(keys, i) == i for i, (name, keys) in enumerate(paths))
+    structures = [jax.tree.structure(tree) for tree in trees]
+    is_tuple = output and issubclass((output.node_data() or (object,))[0], tuple | list)
+    is_whole = structures == [output]
+    comes_first = is_whole or (output.children() if is_tuple else [])[: len(trees)] == structures
+    if not (output and in_order and comes_first and fed_back.keys() <= set(new.positional)):
+        names = ", ".join(fed_back)
+        return Form(meaning=f"carry holds {names}, and step returns only the next such carry")
+    numbers = tuple(new.positional.index(name) for name in fed_back)
+    if numbers == (0,) and returned and (is_whole or len(output.children()) == 2):
+        return Form("" if is_whole else ", has_aux=True")
+    return Form(f", carry_argnums={numbers}")
 
 
 def _block(record: Record) -> str:
@@ -197,9 +232,7 @@ def _block(record: Record) -> str:
     elif "shape" in drift.changes:
         notes = ["pad it to one shape, or drop the batch that has another"]
     else:
-        notes = [
-            "pass it with the same type and placement each time, as stable_state.cast_like gives"
-        ]
+        notes = ["pass it with the same type and placement each time"]
     line = f"{shorten(drift.path, 2000)}   {drift.before} -> {drift.after}"
     aspects = ", ".join(spell_change(change) for change in drift.changes)
     return "\n".join([f"  {line}   ({aspects})", *(f"      {note}" for note in notes)])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from .._core.pytrees.rules import (
     refusal,
 )
 from .._core.pytrees.types import Kind, Leaf, LeafType, aval_of, is_half, is_ref, type_of
-from .._core.tracing.varying import letting_carry_vary
+from .._core.tracing.modes import letting_carry_vary
 from .._core.user_steps.calling import Step, snapshot
 from .._core.user_steps.packing import (
     layer_numbers,
@@ -34,20 +33,10 @@ from .._core.user_steps.packing import (
 )
 from .._core.user_steps.statics import Untouched, refuse_escaping_tracers
 from .guard import CarryGuard, GetReplay
+from .policy import Policy, refuse_complex
 from .restarts import Unsettled
 from .widening import wider_dtypes
 from .wrappers import GetFunction, named_after
-
-LoopOnDrift = Literal["cast", "warn", "widen", "raise"]
-
-
-class Policy(NamedTuple):
-    on_drift: LoopOnDrift
-    check_values: bool | None
-
-    @property
-    def widens(self) -> bool:
-        return self.on_drift in ("widen", "warn")
 
 
 class Body:
@@ -89,6 +78,8 @@ class Body:
         if comparison.mismatches and any(is_ref(x) for x in leaves + comparison.leaves):
             return new  # `lax` explains a misused ref better than we can.
         replay = functools.partial(self._replay, packed, args)
+        if self._policy.keeps_real:
+            refuse_complex(comparison, self._guard.subject, replay)
         is_strict = self._policy.on_drift == "raise"
         if self._policy.widens:
             wider = _lossless_targets(comparison, replay, weak_scalar_positions(packed))

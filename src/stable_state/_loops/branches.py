@@ -8,6 +8,7 @@ JAX caches. Otherwise an if-elif chain would be traced 3**depth times. An inline
 same, but it forgets the source line of each operation.
 """
 
+import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,18 +16,19 @@ from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, Int, PyTree
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
 from .._core.arguments import check_callable, check_choice
 from .._core.casting.checks import Checks, add_check, deferring_checks, is_lost, raise_if_broken
 from .._core.casting.leaves import widen
-from .._core.compat import jit_is_disabled, lax_cond, lax_switch, make_varying
-from .._core.pytrees.types import Kind, Leaf, as_operand, kind_of, type_of
+from .._core.compat import jit_is_disabled, lax_cond, lax_select, lax_switch, make_varying
+from .._core.pytrees.types import Kind, Leaf, as_operand, aval_of, kind_of, type_of
 from .._core.tracing.program import body_of
 from .._core.tracing.trace import Failure, attempt, discard
 from .._core.user_steps.packing import layer_numbers, pack, unpack
 from .._core.user_steps.statics import Untouched, refuse_escaping_tracers, refuse_untyped_arrays
-from .outputs import Conversion, Outputs, agree, survey, warn_of_differences
+from .outputs import Conversion, Outputs, agree, survey
+from .policy import Policy
 from .wrappers import Function, GetFunction, named_after, wrapper_of
 
 Result = TypeVar("Result")
@@ -125,6 +127,24 @@ def switch(
     )
 
 
+def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike, *, on_drift: Policy) -> Array:
+    """Like `lax.select`, but the operands are joined as the outputs of `cond` are."""
+    operands = {"on_true": on_true, "on_false": on_false}
+    types = [aval_of(x) for x in operands.values()]
+    if not all(types) or len({(x.shape, x.dtype) for x in types if x}) == 1:
+        return lax_select(pred, on_true, on_false)
+    outputs = {label: Outputs.of_operand(x) for label, x in operands.items()}
+    agreement = agree("select", outputs, on_drift)
+    target = agreement.targets[0]
+    checks: Checks = {}
+    for label, risks in agreement.risks.items():  # An element that is not chosen may be anything.
+        value = jnp.asarray(as_operand(operands[label]))
+        value = widen(value, dataclasses.replace(target, dtype=value.dtype, weak_type=False))
+        chosen = jnp.where(jnp.asarray(pred, bool) == (label == "on_true"), value, 0)
+        add_check(checks, risks[0], is_lost(chosen, target.dtype))
+    return _checked(lax_select(pred, widen(on_true, target), widen(on_false, target)), checks)
+
+
 def _on_one_operand(get_function: GetFunction, position: int) -> Function:
     return named_after(get_function(), lambda *operands: get_function()(operands[position]))
 
@@ -142,9 +162,11 @@ def _branch(
     name: str,
     branches: dict[str, Function],
     operands: tuple[PyTree, ...],
-    on_drift: BranchOnDrift,
+    on_drift: BranchOnDrift | Policy,
 ) -> PyTree:
-    check_choice("on_drift", on_drift, "widen", "warn", "raise")
+    if not isinstance(on_drift, Policy):
+        check_choice("on_drift", on_drift, "widen", "warn", "raise")
+    policy = Policy.of(on_drift, None)
     for label, branch in branches.items():
         check_callable(label, branch)
     packed = [pack(operand, kept_static=layer_numbers(operand)) for operand in operands]
@@ -177,9 +199,7 @@ def _branch(
             raise refusal
         discard(refusal)
 
-    agreement = agree(name, outputs, strict=on_drift == "raise")
-    if on_drift == "warn":
-        warn_of_differences(name, outputs)
+    agreement = agree(name, outputs, policy)
     converting = [branch.converting(agreement.conversion(label)) for label, branch in ours.items()]
     arrays, checks = call_lax(converting, packed)
     leaves = agreement.statics | arrays

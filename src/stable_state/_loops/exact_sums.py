@@ -28,7 +28,7 @@ from .._core.tracing.totals import KEEPING, SUMS
 
 Scope = tuple[JaxprEqn, ...]  # an equation, followed by each one that encloses it
 
-_REBUILT = {"closed_call", "cond", "scan", "while"} | compat.JITS | compat.CHECKPOINTS
+_REBUILT = {"closed_call", "cond", "scan", "while"} | compat.JITS
 
 
 class Summed(NamedTuple):
@@ -49,7 +49,8 @@ def can_pass_through(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name == "while" and eqn.params["cond_jaxpr"].out_avals[0].shape:
         return False
-    return name in _REBUILT and eqn.params.get("branches_platforms") is None
+    is_rebuilt = name in _REBUILT or compat.checkpoint_params(eqn) is not None
+    return is_rebuilt and eqn.params.get("branches_platforms") is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +59,11 @@ class ExactSums:
 
     Attributes:
         additions: The additions that read the float32 sum. All others read the rounded value.
-        largest: The size of the largest total. No larger array is given a sum in a branch or loop.
+        sizes: Those of the totals. No array of another size is given a sum in a branch or loop.
     """
 
     additions: frozenset[Scope]
-    largest: int
+    sizes: frozenset[int]
 
     def loop(
         self, eqn: JaxprEqn, operands: list[Summed], scope: Scope, totals: Sequence[int]
@@ -86,7 +87,10 @@ class ExactSums:
             return compat.lax_while_loop(
                 lambda c: goes_on(*_values(c))[0], lambda c: step(c)[0], start
             )
-        options = {name: eqn.params[name] for name in ("length", "reverse")}
+        options = {
+            "length": None if rows else eqn.params["length"],
+            "reverse": eqn.params["reverse"],
+        }
         end, ys = compat.lax_scan(
             step, start, _values(rows), unroll=eqn.params["unroll"] or True, **options
         )
@@ -111,6 +115,9 @@ class ExactSums:
         if any(x.exact is not None for x in operands):
             if can_pass_through(eqn):
                 return self._rebuilt(eqn, operands, scope)
+            if name in compat.PASSING_ON:
+                pairs = zip(compat.bind(eqn, _values(operands)), operands, strict=True)
+                return [Summed(value, x.exact) for value, x in pairs]
             keeps = name in KEEPING and kind_of(dtype_of(eqn.outvars[0])) == Kind.FLOAT
             if keeps or scope in self.additions:
                 return [_on_both(eqn, operands)]
@@ -120,7 +127,7 @@ class ExactSums:
         may_be_totals = [
             position
             for position, var in enumerate(eqn.outvars)
-            if kind_of(dtype_of(var)) == Kind.FLOAT and size(var) <= self.largest
+            if kind_of(dtype_of(var)) == Kind.FLOAT and size(var) in self.sizes
         ]
 
         def call(closed: Any, inputs: list[Summed]) -> list[Summed]:
@@ -135,8 +142,8 @@ class ExactSums:
             ]
             return compat.lax_switch(operands[0].value, branches, operands[1:])
         function = functools.partial(call, compat.closed_callee_of(eqn))
-        if eqn.primitive.name in compat.CHECKPOINTS:
-            function = jax.checkpoint(function, policy=eqn.params["policy"])
+        if params := compat.checkpoint_params(eqn):
+            function = jax.checkpoint(function, policy=params["policy"])
         return function(operands)
 
 

@@ -18,6 +18,7 @@ from .._core.messages.errors import (
     with_causes,
 )
 from .._core.messages.formatting import MOST_LISTED, Record, listing
+from .._core.messages.remedies import ASK_EXPLAIN
 from .._core.messages.sites import site_of_return
 from .._core.pytrees.diff import Change, Comparison, Drift
 from .._core.pytrees.rules import (
@@ -47,7 +48,7 @@ _FLAG = (
 )
 _ROUNDING = (
     "Casting back to half precision would round on every step, and a sum or an average would "
-    'stall. To lose nothing, start from stable_state.settle(...). To round, pass on_drift="cast".'
+    'stall. To lose nothing, start the leaf in the wider dtype. To round, pass on_drift="cast".'
 )
 
 
@@ -176,10 +177,10 @@ class CarryGuard:
         casts = [c._replace(literal=literals.get(c.drift.keys, c.literal)) for c in casts]
 
         def message(drifts: Sequence[Drift], outcome: str, advice: str) -> str:
-            records = with_causes([Record(drift) for drift in drifts[:MOST_LISTED]], replay, traced)
-            records = [_with_a_line(record, replay) for record in records]
+            records = [Record(drift, advice=advice) for drift in drifts[:MOST_LISTED]]
+            records = [_with_a_line(x, replay) for x in with_causes(records, replay, traced)]
             headline = changed_in(self.subject, len(drifts)) + outcome
-            return listing(headline, records, len(drifts), advice)
+            return listing(headline, records, len(drifts))
 
         objection = next((cast.objection for cast in casts if cast.objection), "")
         if self.mode == "cast":
@@ -187,7 +188,7 @@ class CarryGuard:
                 warn(DriftWarning(message(drifts, "", _BROADCAST), drifts))
         elif objection:
             drifts = [cast.drift for cast in casts if cast.objection == objection]
-            raise DriftError(message(drifts, "", objection), drifts)
+            raise DriftError(f"{message(drifts, '', objection)}\n\n{ASK_EXPLAIN}", drifts)
         elif self.mode == "warn":
             drifts = [cast.drift for cast in casts]
             lossy = any(cast.is_lossy for cast in casts)

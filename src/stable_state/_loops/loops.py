@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Int, PyTree
 
-from .._core.arguments import check_callable, check_choice, optional_flag
-from .._core.compat import PyTreeDef, jit_is_disabled, lax_fori_loop, lax_scan, lax_while_loop
+from .._core.arguments import check_callable
+from .._core.compat import PyTreeDef, lax_fori_loop, lax_scan, lax_while_loop
 from .._core.messages.errors import DriftError
 from .._core.pytrees.paths import one_level
-from .._core.pytrees.types import Kind, dtype_of, is_half, kind_of
+from .._core.pytrees.types import is_half
 from .._core.tracing.trace import Failure, attempt, discard
 from .._core.user_steps.calling import check_half_of_pair, split_pair
 from .._core.user_steps.packing import (
@@ -25,10 +25,10 @@ from .._core.user_steps.packing import (
     pack,
     repack,
     unpack,
-    weak_positions,
 )
 from .._core.user_steps.statics import refuse_unsliced_data, refuse_untyped_arrays
-from .body import Body, LoopOnDrift, Policy
+from .body import Body
+from .policy import LoopOnDrift, Policy
 from .restarts import collecting_restarts
 from .totals import Loop, run_with_totals
 from .widening import note_widening, widened, widened_to_hold
@@ -55,9 +55,11 @@ def scan(
     `init`, `xs` and the outputs may also hold leaves that are not arrays, such as functions and
     strings. Those are passed through unchanged.
 
-    A Python scalar that the body only adds half-precision values to is summed in float32. The body
-    sees that sum rounded to the dtype that `lax` would give it, and so does the caller. If the sum
-    passes through a custom derivative, the loop is `lax`'s own, with a `PrecisionWarning`.
+    A scalar that the body only adds half-precision values to is summed in float32. The body sees
+    that sum rounded to the dtype that `lax` would give it, and so does the caller. If the sum
+    passes through a custom derivative or a primitive that we do not know, the loop is `lax`'s own,
+    with a `PrecisionWarning`. With `on_drift="cast"`, a scalar that starts in half precision gets
+    `lax`'s arithmetic.
 
     A leaf that is no array must not hold data, because the body sees it only while it is traced.
     These raise `DriftError`: a NumPy array whose dtype JAX does not support, a sequence in `xs` or
@@ -98,7 +100,7 @@ def scan(
         Array(1000, dtype=int32)
     """
     check_callable("f", f)
-    policy = _policy(on_drift, check_values)
+    policy = Policy.of(on_drift, check_values)
     body, _alive = wrapper_of(f, _scan_body, policy)
     rows = pack(xs, kept_static=layer_numbers(xs))
     if type(rows) is Packed:
@@ -146,7 +148,7 @@ def while_loop(
     """
     check_callable("body_fun", body_fun)
     check_callable("cond_fun", cond_fun)
-    policy = _policy(on_drift, check_values)
+    policy = Policy.of(on_drift, check_values)
     body, _alive = wrapper_of(body_fun, _while_body, policy)
     cond, _also_alive = wrapper_of(cond_fun, _while_cond)
     return _run(lambda carry: (lax_while_loop(cond, body, carry), None), init_val, policy)[0]
@@ -184,21 +186,13 @@ def fori_loop(
         Array(400, dtype=int32)
     """
     check_callable("body_fun", body_fun)
-    policy = _policy(on_drift, check_values)
+    policy = Policy.of(on_drift, check_values)
     body, _alive = wrapper_of(body_fun, _fori_body, policy)
 
     def loop(carry: PyTree) -> tuple[PyTree, None]:
         return lax_fori_loop(lower, upper, body, carry, unroll=unroll), None
 
     return _run(loop, init_val, policy)[0]
-
-
-def _policy(on_drift: LoopOnDrift, check_values: bool | None) -> Policy:
-    check_choice("on_drift", on_drift, "cast", "raise", "warn", "widen")
-    policy = Policy(on_drift, optional_flag("check_values", check_values))
-    if policy.widens and check_values is None:
-        return policy._replace(check_values=True)  # A cast remains only where no dtype holds both.
-    return policy
 
 
 def _scan_body(get: GetFunction, policy: Policy) -> Function:
@@ -240,8 +234,7 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
     while True:
         with collecting_restarts() as requests:
             try:
-                has_totals = _may_have_totals(packed, policy)
-                result = has_totals and run_with_totals(loop, packed, init, policy.check_values)
+                result = run_with_totals(loop, packed, init, policy)
                 end, outputs = result or loop(packed)
                 return unpack(end), outputs
             except DriftError:
@@ -271,18 +264,8 @@ def _run(loop: Loop, init: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
                 with np.errstate(over="ignore"):
                     as_in_lax = repack(widened(init, held | rounded, check_values=False), packed)
                 # A total loses nothing in `lax`'s dtype, as its float32 sum has the exact start.
-                arguments = loop, as_in_lax, init, policy.check_values, rounded.keys()
+                arguments = loop, as_in_lax, init, policy, rounded.keys()
                 result = attempt(functools.partial(run_with_totals, *arguments))
                 if result and not isinstance(result, Failure):
                     return unpack(result[0]), result[1]
             packed = repack(widened(init, held, policy.check_values), packed)
-
-
-def _may_have_totals(packed: PyTree, policy: Policy) -> bool:
-    """Whether a leaf that began as a Python scalar is a float, or `lax` may promote it to one."""
-    began_weak = weak_positions(packed)
-    leaves = jax.tree.leaves(unpack(packed)) if began_weak else []
-    dtypes = [dtype_of(leaves[position]) for position in began_weak]
-    if jit_is_disabled():  # A user who is debugging expects the body to see no tracers.
-        return any(is_half(dtype) for dtype in dtypes)
-    return any(kind_of(dtype) == Kind.FLOAT or not policy.widens for dtype in dtypes)

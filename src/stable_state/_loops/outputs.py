@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -24,12 +25,14 @@ from .._core.pytrees.rules import (
     join_dtypes,
     join_varying,
     mixes_flag_and_integer,
+    mixes_real_and_complex,
     refusal,
     reshapes,
 )
 from .._core.pytrees.types import Leaf, LeafType, aval_of, type_of
-from .._core.tracing.trace import trace
+from .._core.tracing.trace import abstract, trace
 from .._core.user_steps.packing import layer_numbers, unpack
+from .policy import KEEP_REAL, Policy
 
 
 @jax.tree_util.register_static
@@ -53,6 +56,12 @@ class Outputs:
     checks: dict[str, Axes]
     sites: dict[KeyPath, Site | None]
     returned_at: Site | None
+
+    @classmethod
+    def of_operand(cls, x: Leaf) -> "Outputs":
+        """Describes an operand of `select` as the output of a branch."""
+        leaves = {(): abstract(x)}
+        return cls(jax.tree.structure(0), leaves, {(): Value.of(x)}, {}, {}, {}, None)
 
     @property
     def signature(self) -> Hashable:
@@ -115,8 +124,9 @@ def survey(run: Callable[[], tuple[PyTree, Checks]], function: Callable[..., obj
     return Outputs(traced.treedef, traced.leaves, values, numbers, checks, sites, returned_at)
 
 
-def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreement:
-    """Joins the branches' types. With `strict`, any difference between them raises `DriftError`."""
+def agree(name: str, branches: Mapping[str, Outputs], policy: Policy) -> Agreement:
+    """Joins the branches' types, or raises `DriftError` if that is not allowed."""
+    strict = policy.on_drift == "raise"
     first, *others = outputs = list(branches.values())
     if any(other.treedef != first.treedef for other in others):
         raise _error(name, branches, lambda drift: drift.is_structural, strict)
@@ -132,8 +142,9 @@ def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreem
             if aval_of(leaf) or not all(same_static(leaf, o.leaves[keys]) for o in others):
                 failed.add(keys)
             continue
-        target = _join([output.values[keys] for output in outputs], strict)
-        if target is None:
+        values = [output.values[keys] for output in outputs]
+        target = _join(values, strict)
+        if target is None or (policy.keeps_real and mixes_real_and_complex(x.type for x in values)):
             failed.add(keys)
             continue
         agreement.targets[position] = target
@@ -147,13 +158,11 @@ def agree(name: str, branches: Mapping[str, Outputs], *, strict: bool) -> Agreem
     for output in outputs:
         for message, varying in output.checks.items():
             agreement.expect(message, varying)
+    if policy.on_drift == "warn":
+        found = _error(name, branches, lambda drift: drift.changes != ("weak_type",), strict=True)
+        if found.drifts:
+            warn(DriftWarning(str(found), found.drifts))
     return agreement
-
-
-def warn_of_differences(name: str, branches: Mapping[str, Outputs]) -> None:
-    found = _error(name, branches, lambda drift: drift.changes != ("weak_type",), strict=True)
-    if found.drifts:
-        warn(DriftWarning(str(found), found.drifts))
 
 
 def _join(values: list[Value], strict: bool) -> LeafType | None:
@@ -221,6 +230,8 @@ def _remedy(drift: Drift, strict: bool) -> str:
         return (
             "return a boolean from each branch, or an integer from each, as ~ differs for the two"
         )
+    if mixes_real_and_complex([drift.before, drift.after]):
+        return textwrap.fill(KEEP_REAL, 100, subsequent_indent=6 * " ")
     if strict:
         return 'give them one type on those lines. The default, on_drift="widen", joins them'
     return "give them one type (for keys, see jax.random.key_data and wrap_key_data)"

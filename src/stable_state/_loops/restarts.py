@@ -51,3 +51,7 @@ def collecting_restarts() -> Iterator[list[Unsettled]]:
         yield requests
     finally:
         _requests.reset(token)
+
+
+def is_restart_requested() -> bool:
+    return bool(_requests.get())

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Collection
 from typing import TypeVar
 
 import jax
@@ -11,7 +12,7 @@ from jaxtyping import PyTree
 
 from .._core.arguments import check_callable
 from .._core.casting.leaves import widen
-from .._core.casting.placement import place_beside
+from .._core.casting.placement import place_beside, replicated_shardings
 from .._core.messages.errors import (
     DriftError,
     OutgrownStateError,
@@ -34,10 +35,10 @@ from .._core.pytrees.types import (
     is_python_scalar,
     type_of,
 )
-from .._core.tracing.graph import Graph
-from .._core.tracing.totals import totals_among
+from .._core.tracing.graph import Graph, Node
+from .._core.tracing.modes import letting_carry_vary
+from .._core.tracing.totals import SUMS, path_of_sums, totals_among
 from .._core.tracing.trace import Failure, Trace, try_trace
-from .._core.tracing.varying import letting_carry_vary
 from .._core.user_steps.calling import Step, StepCall
 from .._core.user_steps.carried import ArgumentNumbers
 from .guard import refused_by_default
@@ -56,14 +57,15 @@ def settle(
     *args: PyTree,
     has_aux: bool = False,
     carry_argnums: ArgumentNumbers = None,
+    **kwargs: PyTree,
 ) -> Carry:
     """Widens `carry` as little as possible, until `step` no longer makes it wider.
 
-    Dtypes, weak types, shapes and varying axes are widened. A `None` or a missing dict key that the
-    step fills becomes zeros. A Python number that the step changes becomes an array, and is placed
-    on the devices of the other arrays, so that a jitted step compiles once. One that the step only
-    adds to becomes float32 rather than half-precision, in which it would stall. The step is only
-    traced, so nothing is computed.
+    Dtypes, weak types, shapes and varying axes are widened. A `None` or a missing dict key
+    becomes zeros, if the step overwrites it or only adds to it. A Python number that the step
+    changes becomes an array. One that the step only adds to becomes float32 rather than
+    half-precision, in which it would stall. Arrays that are not committed to a device are placed
+    beside those that are, so that a jitted step compiles once. The step is only traced.
 
     No value changes, unless the step turns a Python float into a dtype that is too narrow for it.
     Then it is rounded, with a `PrecisionWarning`. A leaf that the step returns in a narrower type,
@@ -76,13 +78,14 @@ def settle(
         has_aux: Whether `step` returns `(carry, aux)`.
         carry_argnums: The positions of the carried arguments, if there are several, as in
             `explain`. They are returned as a tuple.
+        **kwargs: The keyword arguments of `step`.
 
     Returns:
         A carry with the same values, which a loop over `step` does not have to widen.
 
     Raises:
-        DriftError: If the step removes a leaf, reduces its shape, makes it grow without end, or
-            mixes a boolean and an integer in it.
+        DriftError: If the step removes a leaf, reduces its shape, makes it grow without end,
+            mixes a boolean and an integer in it, or uses a value that the start does not give.
 
     Examples:
         >>> step = lambda c: {"n": c["n"] + jnp.float32(0.5), "last": c["n"]}
@@ -90,10 +93,9 @@ def settle(
         {'last': Array(0., dtype=float32), 'n': Array(1., dtype=float32)}
     """
     check_callable("step", step)
-    call, start = StepCall.of(step, (carry, *args), {}, has_aux, carry_argnums)
-    with letting_carry_vary():
-        template, traced = _fixed_point(call.on(start))
+    call, start = StepCall.of(step, (carry, *args), kwargs, has_aux, carry_argnums)
     given = by_path(start)
+    template, traced = settled_types(call.on(start), given)
     wanted = by_path(template)
     targets = {
         position: type_of(wanted[keys])
@@ -106,11 +108,15 @@ def settle(
         numbers = [keys for keys in _changed_paths(traced) if is_python_scalar(leaves[keys])]
         leaves |= {keys: jnp.asarray(as_operand(leaves[keys])) for keys in numbers}
     settled = with_leaves(template, leaves)
-    return call.as_arguments(place_beside(settled, settled))
+    beside = settled if replicated_shardings(settled) else (call.args, kwargs)
+    return call.as_arguments(place_beside(settled, beside))
 
 
-def _fixed_point(call: Replay) -> tuple[PyTree, Trace]:
-    """Returns the carry with a `ShapeDtypeStruct` for each leaf that changes, and its trace."""
+def settled_types(call: Replay, values: dict[KeyPath, Leaf]) -> tuple[PyTree, Trace]:
+    """Returns the carry with a `ShapeDtypeStruct` for each leaf that changes, and its trace.
+
+    The new types hold the initial `values`.
+    """
     start, *args = call.arguments
     carry = start
     given = by_path(carry)
@@ -119,7 +125,8 @@ def _fixed_point(call: Replay) -> tuple[PyTree, Trace]:
     weak_floats = {keys for keys, own in types.items() if own.weak_type and own.kind == Kind.FLOAT}
     widenings: collections.Counter[KeyPath] = collections.Counter()
     while True:
-        traced = try_trace(call.step, carry, *args)
+        with letting_carry_vary():
+            traced = try_trace(call.step, carry, *args)
         if isinstance(traced, Failure):
             if not isinstance(traced.error, OutgrownStateError):
                 note_widening(traced.error, start, carry)
@@ -129,7 +136,7 @@ def _fixed_point(call: Replay) -> tuple[PyTree, Trace]:
         comparison = compare(carry, traced.result, call.names[0])
         drifts = comparison.drifts()
         replay = call._replace(arguments=(carry, *args))
-        targets = {} if comparison.mismatches else _targets(comparison, replay, traced, given)
+        targets = {} if comparison.mismatches else _targets(comparison, replay, traced, values)
         rounded = [drift for drift in drifts if _to_half(drift) and drift.keys in weak_floats]
         if comparison.mismatches:
             broken = [drift for drift in drifts if drift.is_structural]
@@ -148,10 +155,50 @@ def _fixed_point(call: Replay) -> tuple[PyTree, Trace]:
         else:
             if refused := refused_by_default(comparison, traced):
                 raise _never_settles(refused, replay)
+            _refuse_read_slots(traced, given.keys(), call.names[0])
             return carry, traced
         widenings.update(grown)
         if max(widenings.values()) > _MOST_WIDENINGS:
             raise _never_settles(drifts, replay)
+
+
+def _refuse_read_slots(traced: Trace, given: Collection[KeyPath], root: str) -> None:
+    """Raises unless each slot that was empty is overwritten or only added to.
+
+    Zero is the wrong start for anything else, such as a minimum or an average.
+    """
+    slots = [keys for keys in traced.output_paths if keys not in given]
+    if not slots:
+        return
+    graph = Graph(traced.jaxpr)
+    inputs = dict(zip(traced.input_paths, graph.inputs, strict=True))
+    outputs = dict(zip(traced.output_paths, graph.outputs, strict=True))
+    starts = [inputs[SequenceKey(0), *keys] for keys in slots]
+    graph.mark([[start] for start in starts])
+    users = collections.defaultdict(list)
+    for node in graph.nodes:
+        for source in node.inputs:
+            users[source].append(node)
+
+    def is_read(value: Node, sums: set[Node]) -> bool:
+        """Whether anything but the slot's own sum uses this value before something is added."""
+        before_adding = [x for x in users[value] if x not in sums or x.operation not in SUMS]
+        return any((x.equations and x not in sums) or is_read(x, sums) for x in before_adding)
+
+    drifts = []
+    for bit, (keys, start) in enumerate(zip(slots, starts, strict=True)):
+        sums = path_of_sums(outputs[keys], 1 << bit, may_guess=False)
+        if (outputs[keys].marks >> bit & 1 and not sums) or is_read(start, sums):
+            drifts.append(Drift(keys, "None", type_of(traced.leaves[keys]), ("structure",), root))
+    if drifts:
+        leaves = join_truncated([f"{drift.path} ({drift.after})" for drift in drifts], 5)
+        raise DriftError(
+            f"settle cannot choose a start for {leaves}. It fills an empty slot with zeros only "
+            "if the step overwrites it or only adds to it, and this step uses its value in "
+            "another way. Give it a start of that type: jnp.inf for a minimum, the first value "
+            "for an average, or zeros if they are right. Or take the first step before the loop.",
+            drifts,
+        )
 
 
 def _changed_paths(traced: Trace) -> list[KeyPath]:
@@ -254,7 +301,7 @@ def _last_among(nodes: set[KeyPath], keys: KeyPath) -> KeyPath:
 
 def _never_settles(drifts: list[Drift], replay: Replay) -> DriftError:
     subject = "the carry never settles: after every widening it still"
-    return drift_error(subject, drifts, replay, reach="line")
+    return drift_error(subject, drifts, replay)
 
 
 def _zeros(struct: Leaf) -> Leaf:

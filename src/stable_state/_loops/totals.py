@@ -1,11 +1,11 @@
-"""Keeping a Python scalar that is only added to from stalling in half precision.
+"""Keeping a scalar that is only added to from stalling in half precision.
 
 The loop is first traced as it is. If its equation has such a total, `exact_sums` runs that
 equation. Otherwise `lax` is called again, finds the body in its cache, and gives its own program.
 """
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
@@ -21,40 +21,41 @@ from .._core.casting.leaves import astype, widen
 from .._core.messages.errors import Replay, warn_precision
 from .._core.messages.formatting import spell_paths
 from .._core.pytrees.paths import by_path, with_leaves
-from .._core.pytrees.types import FLOAT32, Kind, aval_of, dtype_of, is_half, kind_of, type_of
+from .._core.pytrees.types import FLOAT32, Kind, Leaf, aval_of, dtype_of, is_half, kind_of, type_of
 from .._core.tracing.graph import Graph
-from .._core.tracing.program import Program, run, size, value_of
+from .._core.tracing.program import Program, bodies_of, run, size, traced_like, value_of
 from .._core.tracing.totals import SUMS, totals_in
 from .._core.tracing.trace import Failure, Trace, try_trace
-from .._core.user_steps.packing import Packed, repack, unpack
+from .._core.user_steps.packing import repack, static_leaves, unpack, weak_positions
 from .exact_sums import ExactSums, Summed, can_pass_through, rounded
+from .policy import Policy
+from .restarts import is_restart_requested
 
 Loop = Callable[[PyTree], tuple[PyTree, PyTree]]  # from a packed carry to its end, and any outputs
 
 
 def run_with_totals(
-    loop: Loop,
-    packed: Packed,
-    init: PyTree,
-    check_values: bool | None,
-    required: Collection[int] = (),
+    loop: Loop, packed: PyTree, init: PyTree, policy: Policy, required: Collection[int] = ()
 ) -> tuple[PyTree, PyTree] | None:
-    """Returns `loop(packed)`, with the totals among the weakly typed leaves summed in float32.
+    """Returns `loop(packed)`, with its totals summed in float32.
 
     The sums start from the user's own values in `init`. It returns `None` if there is no total, or
     if a leaf at a `required` position is none.
     """
+    candidates = _candidates(packed, policy)
+    if not candidates:
+        return None
     traced = try_trace(loop, packed)
     if isinstance(traced, Failure):
-        if compat.jit_is_disabled():  # The body may need values.
+        if compat.jit_is_disabled() and not is_restart_requested():  # The body may need values.
             return None
         raise traced.error
     program = Program.of(traced.jaxpr, traced.constants)
     eqn = next((eqn for eqn in program.eqns if compat.loop_of(eqn)), None)
     if eqn is None:
         return None
-    positions = _weak_leaves(eqn, program, packed)
-    totals = _totals_of(_Equation(eqn), tuple(positions))
+    positions = _positions(eqn, program, packed, candidates)
+    totals = _cached_totals(eqn, tuple(positions))
     if not {positions[index] for index in totals.summed}.issuperset(required):
         return None
     if totals.stalling:
@@ -64,20 +65,23 @@ def run_with_totals(
         return None
 
     leaves = jax.tree.leaves(init)
-    starts = {index: astype(leaves[positions[index]], FLOAT32) for index in totals.summed}
-    values = program.values([x for x in packed.arrays if aval_of(x)])
+    values = program.values([x for x in jax.tree.leaves(packed) if aval_of(x)])
     sums = {}
     for each in program.eqns:
         if each is not eqn:
             run(each, values)
             continue
-        results = totals.run([value_of(atom, values) for atom in eqn.invars], starts)
-        for index, (var, (value, exact)) in enumerate(zip(eqn.outvars, results, strict=True)):
-            values[var] = value if exact is None else rounded(exact, value.dtype)
-            if exact is not None:
-                sums[positions[index]] = exact
+        starts = [
+            widen(astype(leaves[positions[index]], FLOAT32), type_of(var))
+            for index, var in zip(totals.summed, totals.run.inputs, strict=False)
+        ]
+        results = totals.run(*starts, *[value_of(atom, values) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results[len(starts) :], strict=True))
+        for index, exact in zip(totals.summed, results, strict=False):
+            sums[positions[index]] = exact
+            values[eqn.outvars[index]] = rounded(exact, values[eqn.outvars[index]].dtype)
     end, outputs = traced.with_arrays([value_of(atom, values) for atom in program.outputs])
-    return repack(_checked(unpack(end), sums, check_values), end), outputs
+    return repack(_checked(unpack(end), sums, policy.check_values), end), outputs
 
 
 def trace_in_float32(step: Replay, totals: Collection[KeyPath]) -> Trace | Failure:
@@ -93,20 +97,41 @@ def trace_in_float32(step: Replay, totals: Collection[KeyPath]) -> Trace | Failu
 
 def warn_of_stalling(paths: Collection[KeyPath]) -> None:
     warn_precision(
-        f"{spell_paths('carry', paths)} is only added to, in half precision, so it may stall after "
-        "a few hundred terms. It cannot be summed in float32 here. Start it as jnp.float32(0), and "
-        "let the body accept that. To accept the rounding, start it as a half-precision array."
+        f"{spell_paths('carry', paths)} seems to be only added to, in half precision, so it may "
+        "stall after a few hundred terms. It cannot be summed in float32 here. Start it as "
+        "jnp.float32(0), and let the body accept that. To accept the rounding, start it as a "
+        'half-precision array, and give a loop of ours on_drift="cast".'
     )
 
 
-def _weak_leaves(eqn: JaxprEqn, program: Program, packed: Packed) -> dict[int, int]:
-    """Maps the loop's carry to the user's, for the floats that began weakly typed.
+def _candidates(packed: PyTree, policy: Policy) -> set[int]:
+    """Returns the positions of the leaves that may be totals. Only a trace can tell which are."""
+    began_weak = weak_positions(packed)
+    leaves = jax.tree.leaves(unpack(packed))
+    halves = {i for i, x in enumerate(leaves) if getattr(x, "shape", None) == () and _is_half(x)}
+    halves = set() if policy.on_drift == "cast" else halves
+    if compat.jit_is_disabled():  # A user who is debugging expects the body to see no tracers.
+        may_have_totals = any(_is_half(leaves[i]) for i in began_weak)
+    else:  # Unless the loop widens, it leaves it to `lax` to promote an integer to a float.
+        kinds = {kind_of(dtype_of(leaves[i])) for i in began_weak}
+        may_have_totals = Kind.FLOAT in kinds or (kinds and not policy.widens)
+    return halves | began_weak if halves or may_have_totals else set()
 
-    `lax` promotes those before the loop, adds a counter, and leaves out what never changes.
+
+def _is_half(leaf: Leaf) -> bool:
+    return is_half(dtype_of(leaf))
+
+
+def _positions(
+    eqn: JaxprEqn, program: Program, packed: PyTree, candidates: set[int]
+) -> dict[int, int]:
+    """Maps the loop's carry to the user's, for the floats among the candidates.
+
+    `lax` promotes weak leaves before the loop, adds a counter, and leaves out what never changes.
     """
-    statics = {position for position, _, _ in packed.layout.statics}
-    arrays = [i for i in range(packed.layout.treedef.num_leaves) if i not in statics]
-    traced = [i for i, x in zip(arrays, packed.arrays, strict=True) if aval_of(x)]
+    statics = static_leaves(packed)
+    leaves = enumerate(jax.tree.leaves(unpack(packed)))
+    traced = [i for i, x in leaves if i not in statics and aval_of(x)]
     sources = dict(zip(program.inputs, traced, strict=True))
     for each in program.eqns:
         if each.primitive.name in compat.COPIES and isinstance(each.invars[0], Var):
@@ -117,54 +142,54 @@ def _weak_leaves(eqn: JaxprEqn, program: Program, packed: Packed) -> dict[int, i
     return {
         index: sources[var]
         for index, var in enumerate(carry)
-        if isinstance(var, Var) and sources.get(var) in packed.layout.weak
+        if isinstance(var, Var) and sources.get(var) in candidates
         if kind_of(dtype_of(var)) == Kind.FLOAT
     }
-
-
-class _Equation:
-    """Makes an equation a cache key, so that a repeated eager call does not compile again."""
-
-    def __init__(self, eqn: JaxprEqn) -> None:
-        self.eqn = eqn
-        self._key: Hashable = eqn.primitive, *eqn.params.items(), *(x.aval for x in eqn.invars)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: Any) -> bool:
-        return self._key == other._key
 
 
 class _Totals(NamedTuple):
     """The totals of a loop, by their positions in its carry.
 
     Attributes:
-        run: Runs the loop, given its operands and the start of each sum. `None` if there is no sum.
+        run: A program from the start of each sum and the loop's operands, to the end of each sum
+            and the loop's results. It is `None` if there is no sum.
         summed: The totals that get a float32 sum.
         stalling: Those that cannot.
     """
 
-    run: Callable[[list[Array], dict[int, Array]], list[Summed]] | None
+    run: Program | None
     summed: list[int]
     stalling: list[int]
 
 
-@functools.lru_cache(maxsize=128)
-def _totals_of(equation: _Equation, candidates: tuple[int, ...]) -> _Totals:
-    eqn = equation.eqn
+# A repeated eager call must not compile again. The entries are held by the loop's body and by its
+# predicate, and refer to neither, so the arrays that these close over can be freed.
+_known = weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, dict[Hashable, _Totals]]]()
+
+
+def _cached_totals(eqn: JaxprEqn, candidates: tuple[int, ...]) -> _Totals:
+    bodies = list(bodies_of(eqn))
+    known = _known.setdefault(bodies[0], weakref.WeakKeyDictionary()).setdefault(bodies[-1], {})
+    options = [(name, x) for name, x in eqn.params.items() if not hasattr(x, "eqns")]
+    key = candidates, *options, *(x.aval for x in eqn.invars)
+    if key not in known:
+        known[key] = _totals_of(eqn, candidates)
+    return known[key]
+
+
+def _totals_of(eqn: JaxprEqn, candidates: tuple[int, ...]) -> _Totals:
     parts = compat.loop_of(eqn)
     assert parts is not None
 
-    def totals(graph: Graph) -> dict[int, Any]:
+    def totals(graph: Graph, may_guess: bool) -> dict[int, Any]:
         _, carry, _ = parts.split(graph.inputs)
-        return totals_in(graph, {i: (carry[i], graph.outputs[i]) for i in candidates})
+        return totals_in(graph, {i: (carry[i], graph.outputs[i]) for i in candidates}, may_guess)
 
-    every = totals(Graph(parts.body))
+    every = totals(Graph(parts.body), may_guess=True)
     if not every:
         return _Totals(None, [], [])
     graph = Graph(parts.body, can_pass_through)
-    paths = totals(graph)
+    paths = totals(graph, may_guess=False)
     stalling = [index for index in every if index not in paths]
     if not paths:
         return _Totals(None, [], stalling)
@@ -183,18 +208,18 @@ def _totals_of(equation: _Equation, candidates: tuple[int, ...]) -> _Totals:
         if node in on_path
         or (is_half(dtype_of(node)) and sum(bool(x.marks) for x in node.inputs) == 1)
     )
-    sums = ExactSums(additions, max(size(eqn.outvars[index]) for index in paths))
+    sums = ExactSums(additions, frozenset({1, *(size(eqn.outvars[index]) for index in paths)}))
+    first = parts.skipped + parts.constants
 
-    @jax.jit
-    def with_sums(operands: list[Array], starts: dict[int, Array]) -> list[Summed]:
-        summed = [Summed(x) for x in operands]
-        for index, start in starts.items():
-            position = parts.skipped + parts.constants + index
-            like = dataclasses.replace(type_of(operands[position]), dtype=FLOAT32, weak_type=False)
-            summed[position] = Summed(operands[position], widen(start, like))
-        return sums.loop(eqn, summed, (), list(paths))
+    def with_sums(*arrays: Array) -> list[Array]:
+        summed = [Summed(x) for x in arrays[len(paths) :]]
+        for index, start in zip(paths, arrays, strict=False):
+            summed[first + index] = summed[first + index]._replace(exact=start)
+        results = sums.loop(eqn, summed, (), list(paths))
+        return [x.widened() for x in map(results.__getitem__, paths)] + [x.value for x in results]
 
-    return _Totals(with_sums, list(paths), stalling)
+    starts = [Var(eqn.invars[first + i].aval.update(dtype=FLOAT32, weak_type=False)) for i in paths]
+    return _Totals(traced_like(with_sums, [*starts, *eqn.invars]), list(paths), stalling)
 
 
 def _checked(carry: PyTree, sums: dict[int, Array], check_values: bool | None) -> PyTree:

@@ -18,10 +18,18 @@ from .._core.arguments import check_choice, check_optimizer, optional_flag
 from .._core.casting.enforce import OnDrift
 from .._core.casting.placement import place_beside, without_shared_arrays
 from .._core.pytrees.types import Optimizer, offloaded
+from .._core.repairs import repaired_if_refused
 from .formats.rounding import Key, check_key
 from .keep_types.layer import KeepTypes, UpdatesLike
 from .low_precision.layer import LowPrecision
-from .low_precision.settings import Rounding, Settings, StoreLike, Weights, parse_settings
+from .low_precision.settings import (
+    Rounding,
+    Settings,
+    ShardAxesLike,
+    StoreLike,
+    Weights,
+    parse_settings,
+)
 from .offload import with_staged_fetches
 
 Tx = TypeVar("Tx", bound=Optimizer)
@@ -57,6 +65,7 @@ def stabilize(
     check_values: bool | None = None,
     weights: Weights = None,
     store: StoreLike = None,
+    shard_axes: ShardAxesLike = None,
 ) -> Tx:
     """Wraps an optimizer so that its state keeps its type, and half-precision weights learn.
 
@@ -106,6 +115,9 @@ def stabilize(
             field names or dict keys on their paths to `"8bit"`, `jnp.bfloat16` or `jnp.float32`,
             or a function of `(path, leaf)` that returns one of those or `None`. If several names
             match, the widest format wins.
+        shard_axes: The name of the axis over which `"8bit"` state is split, or a tuple of names.
+            Pass `()` for replicas and independent runs. It is needed only under `pmap` and
+            `shard_map(check_vma=False)`, where no type shows that.
 
     Returns:
         An optimizer of the same class as `tx`. Its `update` raises `DriftError` if the state
@@ -128,7 +140,8 @@ def stabilize(
     check_optimizer(tx)
     check_choice("on_drift", on_drift, "cast", "raise", "warn")
     check_choice("updates_like", updates_like, "params", "grads", None)
-    settings = parse_settings(state_dtype, rounding, weights, store, updates_like != "params")
+    is_stage = updates_like != "params"
+    settings = parse_settings(state_dtype, rounding, weights, store, is_stage, shard_axes)
     options = Options(on_drift, updates_like, optional_flag("check_values", check_values), settings)
     if key is not None:
         check_key(key)
@@ -139,7 +152,7 @@ def stabilize(
     # These must be plain closures over `tx`. optimistix turns closure variables into a pytree,
     # which is how it takes a new learning rate without compiling again.
     def init(params: PyTree) -> optax.OptState:
-        state = _layers(tx, options, key).init(params)
+        state = _as_outside_a_block(lambda: _layers(tx, options, key).init(params))
         return place_beside(without_shared_arrays(state, params), params)
 
     def update(
@@ -150,7 +163,10 @@ def stabilize(
         **extra_args: object,
     ) -> tuple[PyTree, optax.OptState]:
         def of_state(state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-            return _layers(tx, options, key).update(updates, state, params, *args, **extra_args)
+            layers = _layers(tx, options, key)
+            return _as_outside_a_block(
+                lambda: layers.update(updates, state, params, *args, **extra_args)
+            )
 
         return (
             with_staged_fetches(of_state, state, updates) if offloaded(state) else of_state(state)
@@ -162,6 +178,14 @@ def stabilize(
 
 def stabilized(tx: Optimizer) -> Stabilized | None:
     return getattr(tx.update, "stabilized", None)
+
+
+def _as_outside_a_block(call: Callable[[], PyTree]) -> PyTree:
+    """In `stabilize_loops`, a repair would forestall our own retry, and give other bits.
+
+    The block is needed only if that fails, as when `value_fn` has a loop that `lax` refuses.
+    """
+    return repaired_if_refused(call, call)
 
 
 def _layers(tx: Optimizer, options: Options, key: Key | None) -> KeepTypes | LowPrecision:

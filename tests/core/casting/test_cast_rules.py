@@ -91,7 +91,7 @@ def test_strong_stays_strong_but_is_reported():
         (
             lambda: Layer(ones(2), "b"),
             lambda: Layer(ones(2), "a"),
-            r"name='a'\) -> Layer\(name='b'",
+            r"\.name   'a' -> 'b'",
         ),
         (
             lambda: collections.OrderedDict(b=1, a=1),

@@ -329,7 +329,7 @@ def test_500_moments_are_one_finding():
     report = ss.explain(lambda s, g: tx.update(g, s)[1], jax.eval_shape(tx.init, params), grads)
     assert (len(report.records), len(report.findings)) == (500, 1)
     assert "497 more" in str(report)
-    assert len(str(report).splitlines()) < 12
+    assert len(str(report).splitlines()) < 16  # Four of them are about the cures.
 
 
 def test_nothing_drifts():

@@ -1,5 +1,6 @@
 """A leaf's type is all that JAX's is."""
 
+import collections
 import itertools
 import pickle
 
@@ -198,3 +199,12 @@ def test_an_error_on_an_explicit_mesh_pickles():
         ss.cast_like((put(jnp.ones(4), mesh, "d"), 0), like)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.drifts) == (str(caught.value), caught.value.drifts)
+
+
+@pytest.mark.parametrize("module", ["loader", __name__])
+def test_two_classes_of_one_name_are_told_apart(module):
+    first, second = (
+        collections.namedtuple("State", "w", module=m)(1.0) for m in (__name__, module)
+    )
+    (drift,) = ss.diff(first, second)
+    assert drift.before != drift.after and f"{module}.State" in drift.after

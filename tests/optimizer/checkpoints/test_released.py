@@ -1,6 +1,7 @@
 """What each release saved still opens, whole."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -117,6 +118,14 @@ def test_int8_blocks_of_awkward_shapes(number):
 def test_the_oldest_pickles_name_a_module_that_is_still_there():
     assert b"stable_state._storage" in (runs_1.FOLDER / "runs.pickle").read_bytes()
     assert isinstance(CASES[2].unpickled()[1], ss.StochasticState)
+
+
+def test_a_class_that_cloudpickle_saved_by_value():
+    case = CASES[IDS.index("6-8bit-alone")]
+    params, state = pickle.loads((FOLDERS[6] / "runs.cloudpickle").read_bytes())
+    assert_opens_whole(case, state)
+    assert_same_bits(*(case.tx.update(params, s, params)[0] for s in (state, case.unpickled()[1])))
+    assert "whole_size" not in vars(ss.EightBitState)
 
 
 def test_the_bits_of_the_noise():

@@ -238,10 +238,11 @@ def test_each_member_of_an_ensemble_has_its_own_scale():
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shards_of_different_scale_decode_as_one_array(check_vma):
     values = jnp.array([1e-3, 1e-2, 1, 10])[:, None] * jnp.linspace(1, 1.5, 2048)
-    state = REMEMBER.init(values)
+    tx = ss.stabilize(remember, **EIGHT_BIT, shard_axes=None if check_vma else "d")
+    state = tx.init(values)
     specs = jax.tree.map(lambda x: PartitionSpec("d") if x.ndim == 2 else PartitionSpec(), state)
     step = jax.shard_map(
-        lambda g, s: iterate(lambda s: REMEMBER.update(g, s, g)[1], s, 3),
+        lambda g, s: iterate(lambda s: tx.update(g, s, g)[1], s, 3),
         mesh=mesh_of(),
         in_specs=(PartitionSpec("d"), specs),
         out_specs=specs,

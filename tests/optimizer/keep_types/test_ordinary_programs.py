@@ -1,6 +1,5 @@
 """Programs that work with bare optax, and once were refused when wrapped."""
 
-import pickle
 import warnings
 
 import jax
@@ -108,11 +107,9 @@ def test_init_under_a_trace_that_closes_over_the_weights(bare, dtype):
     assert_same_bits(jax.jit(lambda: tx.init(w))(), tx.init(w))
 
 
-def test_only_an_eager_update_of_wide_weights_may_leave_out_the_params():
+@pytest.mark.parametrize("dtype", [f32, bf16])
+def test_an_update_of_8_bit_state_needs_the_params_eagerly_and_under_jit(dtype):
     tx, grads = ss.stabilize(optax.sgd(0.5, 0.9), **EIGHT_BIT), jnp.ones(2)
-    wide, narrow = tx.init(grads), tx.init(grads.astype(bf16))
-    for state in wide, pickle.loads(pickle.dumps(wide)), tx.update(grads, wide)[1]:
-        assert (tx.update(grads, state)[0] <= -0.5).all()
-    for update, state in (tx.update, narrow), (jax.jit(tx.update), wide):
+    for update in tx.update, jax.jit(tx.update):
         with pytest.raises(ValueError, match="needs the weights"):
-            update(grads, state)
+            update(grads, tx.init(grads.astype(dtype)))

@@ -40,7 +40,9 @@ def per_device(way, run):
 @pytest.mark.parametrize("init_is_inside", [True, False])
 @pytest.mark.parametrize("way", ["pmap", "checked", "unchecked"])
 def test_a_sweep_has_no_collective_and_survives_a_run_that_diverges(way, init_is_inside):
-    tx = ss.stabilize(optax.sgd(1.0, momentum=0.9), **EIGHT_BIT)
+    tx = ss.stabilize(
+        optax.sgd(1.0, momentum=0.9), **EIGHT_BIT, shard_axes=None if way == "checked" else ()
+    )
     shared = None if init_is_inside else tx.init(W[0] if way == "pmap" else W[:1])
     run = per_device(way, lambda rate, w: descend(tx, rate.sum(), w, shared or tx.init(w)))
     assert "all_reduce" not in run.lower(RATES, W).as_text()

@@ -99,3 +99,18 @@ def test_harmless_schedules_and_traced_rates_are_accepted():
     assert state.hyperparams["learning_rate"] == 0.5
     decaying = optax.cosine_decay_schedule(1.0, 1000)
     assert injected(learning_rate=decaying).init({"w": jnp.ones(2, f16)}).count == 0
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_only_the_last_stage_of_process_may_protect_the_weights(position):
+    aggregating = getattr(pytest.importorskip("optax.experimental"), "aggregating", None)
+    if aggregating is None:
+        pytest.skip("older optax has no process")
+    stages = [optax.scale(0.5), optax.scale(0.5)]
+    stages.insert(position, ss.stabilize(optax.sgd(4e-3)))
+    if position == 2:
+        assert_close(train(aggregating.process(*stages)), 0.9, 0.01)
+    else:
+        with pytest.raises(ss.DriftError, match=r"stabilize\(process"):
+            train(aggregating.process(*stages))
+    assert_close(train(ss.stabilize(aggregating.process(*stages))), 0.9, 0.01)

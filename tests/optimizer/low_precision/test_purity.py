@@ -1,6 +1,7 @@
 """`update` depends only on its arguments and the optimizer's settings."""
 
 import pickle
+import re
 
 import equinox as eqx
 import jax
@@ -81,7 +82,8 @@ def test_a_restored_run_takes_the_same_steps_with_every_cache_cleared():
     params, tx = model(bf16), make()
     carry = jax.jit(fixed_step(tx, params))((params, tx.init(params)))
     saved, want = pickle.dumps(carry), jax.jit(fixed_step(tx, params))(carry)
-    assert b"_formats" not in saved  # Those modules may be renamed.
+    modules = re.findall(rb"stable_state[\w.]*", saved)  # A private one may be renamed.
+    assert set(modules) == {b"stable_state"}
     jax.clear_caches()
     assert_same_bits(jax.jit(fixed_step(make(), params))(pickle.loads(saved)), want)
 
@@ -149,30 +151,51 @@ def on_shards(update, state):
 
 
 @pytest.mark.parametrize("format", ["8bit", bf16])
-def test_the_state_says_whether_unchecked_arrays_are_shards(format):
+def test_shard_axes_says_that_unchecked_arrays_are_shards(format):
     # The format depends on the size of the whole leaf, which no shard shows either.
     store = lambda _, leaf: format if leaf.size > 256 else f32
-    make = lambda: ss.stabilize(optax.trace(0.5), store=store)
+    make = lambda: ss.stabilize(optax.trace(0.5), store=store, shard_axes="d")
     state = pickle.loads(pickle.dumps(make().init(GRADS)))
     assert_close(on_shards(make().update, state), 2 * GRADS[:, 0], 0.03)
 
 
-def test_a_trace_for_whole_arrays_is_not_reused_for_shards():
-    tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
-    update, rows = jax.jit(tx.update), PartitionSpec("d")
-    alone = lambda g: update(g, tx.init(g), g)[0]
-    jax.eval_shape(
-        jax.shard_map(alone, mesh=mesh_of(), in_specs=rows, out_specs=rows, check_vma=False), GRADS
-    )
-    assert_close(on_shards(update, tx.init(GRADS)), 2 * GRADS[:, 0], 0.03)
+def test_without_shard_axes_unchecked_arrays_are_refused():
+    make = lambda **options: ss.stabilize(optax.trace(0.5), **EIGHT_BIT, **options)
+    state = make().init(GRADS)
+    assert type(state) is ss.EightBitState
+    with pytest.raises(ss.DriftError, match=r"inner.trace .*shard_axes=\('d',\).*shard_axes=\(\)"):
+        on_shards(make().update, state)
+    with pytest.raises(ss.DriftError, match=r"no such axes as shard_axes=\('data',\)"):
+        on_shards(make(shard_axes="data").update, state)
+    with pytest.raises(TypeError, match="shard_axes must be"):
+        make(shard_axes=0)
+    assert_close(on_shards(make(shard_axes=("d",)).update, state), 2 * GRADS[:, 0], 0.03)
 
 
-def test_a_state_that_cannot_say_so_is_refused_until_it_is_converted():
-    tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT)
-    old = ss.EightBitState(*tx.init(GRADS))
-    with pytest.raises(ss.DriftError, match=r"state.inner.trace are shards.*convert_state"):
-        on_shards(tx.update, old)
-    assert_close(on_shards(tx.update, ss.convert_state(old, tx.init(GRADS))), 2 * GRADS[:, 0], 0.03)
+def test_shard_axes_under_pmap_and_outside_any_map():
+    tx = ss.stabilize(optax.trace(0.5), **EIGHT_BIT, shard_axes="d")
+    state = tx.init(GRADS)
+    run = lambda g, s: jax.lax.fori_loop(0, 30, lambda _, s: tx.update(g, s, g)[1], s)
+    axes = jax.tree.map(lambda x: 0 if x.ndim == 2 else None, state)
+    for each in run, jax.pmap(run, "d", in_axes=(0, axes), out_axes=axes):
+        decoded = ss.plain_state(jax.device_get(each(GRADS, state))).trace
+        assert_close(decoded.mean(1), 2 * GRADS[:, 0], 0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": bf16}, {"weights": "compensated"}])
+@pytest.mark.parametrize(
+    ("then", "now", "message"),
+    [
+        (f32, bf16, "float32 weights.*is bfloat16"),
+        (bf16, f32, "half-precision weights.*is float32"),
+    ],
+)
+def test_weights_that_changed_their_dtype_since_init(options, then, now, message):
+    tx, params = ss.stabilize(optax.adam(0.1), **options), model(now)
+    state = tx.init(model(then))
+    with pytest.raises(ss.DriftError, match=f"init makes for {message}.*convert_state"):
+        tx.update(params, state, params)
+    tx.update(params, ss.convert_state(state, tx.init(params)), params)
 
 
 @pytest.mark.parametrize("options", [{}, EIGHT_BIT, {"weights": "compensated"}])

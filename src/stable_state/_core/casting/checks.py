@@ -106,9 +106,11 @@ def is_lost(x: Leaf, target: DType) -> Flag:
         x = compat.to_memory_space(x, "device")
     if kind_of(x.dtype) == Kind.INT:
         own = jnp.iinfo(x.dtype)
-        limits = jnp.iinfo(target) if kind_of(target) == Kind.INT else jnp.finfo(target)
-        low = max(own.min, int(limits.min))
-        high = min(own.max, int(limits.max))
+        is_integer = kind_of(target) == Kind.INT
+        limits = jnp.iinfo(target) if is_integer else jnp.finfo(target)
+        # Before ml_dtypes 0.7, `int` of the largest bfloat16 overflows.
+        low = max(own.min, int(limits.min if is_integer else float(limits.min)))
+        high = min(own.max, int(limits.max if is_integer else float(limits.max)))
         lost = (x < xp.asarray(low, x.dtype)) | (x > xp.asarray(high, x.dtype))
         digits = jnp.finfo(target).nmant + 1 if kind_of(target) >= Kind.FLOAT else own.bits
         if digits < own.bits:  # The integer's bits must span no more than the float's digits.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..messages.errors import (
+    Advise,
     DriftOverflowError,
     DriftWarning,
     Replay,
@@ -72,15 +73,20 @@ def _cast_back(comparison: Comparison, change: Change) -> Leaf:
 
 
 def report(
-    comparisons: Sequence[Comparison], subject: str, on_drift: OnDrift, replay: Replay | None
+    comparisons: Sequence[Comparison],
+    subject: str,
+    on_drift: OnDrift,
+    replay: Replay | None,
+    advise: Advise | None = None,
 ) -> None:
     """Raises or warns as `on_drift` asks, without casting anything."""
     refused = any(is_refused(comparison) for comparison in comparisons)
     if refused or (on_drift == "raise" and any(repairs(each) for each in comparisons)):
-        raise drift_error(subject, _drifts(comparisons), replay)
+        raise drift_error(subject, _drifts(comparisons), replay, advise=advise)
     drifts = _drifts(comparisons) if on_drift == "warn" else []
     if drifts:
-        warn(DriftWarning(drift_message(subject, drifts, replay, ", and was cast back"), drifts))
+        message = drift_message(subject, drifts, replay, ", and was cast back", advise)
+        warn(DriftWarning(message, drifts))
 
 
 def repairs(comparison: Comparison) -> list[Change]:

@@ -3,6 +3,7 @@
 Most of this is not part of an array's type, but `jit` still compiles again when it changes.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeGuard
 
 import jax
@@ -223,6 +224,20 @@ def moved(
             texts = [f"layout {order}" for order in (old.axis_order, new.axis_order)]
             drifts.append(Drift(keys, texts[0], texts[1], ("placement",), root))
     return drifts
+
+
+def is_placed_beside(
+    before: dict[KeyPath, Placement], after: dict[KeyPath, Placement], others: Iterable[Placement]
+) -> bool:
+    """Whether `place_beside` would start each leaf of `before` where it is in `after`."""
+    committed = [x for x in before.values() if x.committed] or [x for x in others if x.committed]
+    shardings = {_replicated(x.sharding) for x in committed}
+    sharding = shardings.pop() if len(shardings) == 1 else None
+    placed = {
+        keys: x._replace(sharding=sharding, committed=True) if sharding and not x.committed else x
+        for keys, x in before.items()
+    }
+    return not moved(placed, after, "", or_committed=True)
 
 
 def _uncommitted(x: Array) -> Array:

@@ -4,15 +4,19 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
+import jax
 from jax.core import ShapedArray
 from jax.tree_util import KeyPath, keystr
+from jaxtyping import PyTree
 
 from .. import compat
 from ..pytrees.diff import ASPECTS, Drift
+from ..pytrees.paths import containers
+from ..pytrees.rules import refusal_of
 from ..pytrees.types import Kind, LeafType, from_aval
 from ..tracing.graph import Graph, Node
 from ..tracing.trace import Trace
-from .sites import Site, is_explicit_cast, site_of
+from .sites import Site, files_of, is_explicit_cast, is_in_an_optimizer, is_in_stabilize, site_of
 
 IsWrong = Callable[[Node], bool]
 
@@ -46,11 +50,13 @@ class Cause(NamedTuple):
         sites: The source lines that changed its type.
         operand: The value that it was promoted by.
         replaced: Whether the new value is computed without the old one.
+        is_in_bare_optimizer: Whether it is optax's state, which `stabilize` would keep as it is.
     """
 
     sites: tuple[Site, ...] = ()
     operand: Operand | None = None
     replaced: bool = False
+    is_in_bare_optimizer: bool = False
 
 
 def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) -> list[Cause]:
@@ -80,7 +86,30 @@ def find_causes(traced: Trace, drifts: Sequence[Drift], names: Sequence[str]) ->
             return search.cause(outputs[drift.keys], 1 << bit, _wrong_as(drift))
         return Cause()
 
-    return [cause(bit, drift) for bit, drift in enumerate(drifts)]
+    in_optax = _in_optax_states(traced.arguments[0])
+
+    def is_in_bare_optimizer(drift: Drift) -> bool:
+        if drift.keys not in in_optax or drift.keys not in outputs or refusal_of(drift):
+            return False
+        # With float32 weights a wrapped optimizer has optax's own state, so only its code tells.
+        stacks = (files_of(x.equations) for x, _ in _walk_back(outputs[drift.keys], lambda _: True))
+        return not is_in_stabilize(next(filter(is_in_an_optimizer, stacks), []))
+
+    return [
+        cause(bit, drift)._replace(is_in_bare_optimizer=is_in_bare_optimizer(drift))
+        for bit, drift in enumerate(drifts)
+    ]
+
+
+def _in_optax_states(tree: PyTree) -> set[KeyPath]:
+    """Returns the paths of the leaves that lie in one of optax's state classes, and not in ours."""
+    items, treedef = jax.tree.flatten_with_path(tree)
+    return {
+        keys
+        for (keys, _), outer in zip(items, containers(treedef), strict=True)
+        if any(map(compat.is_optax_state, outer))
+        if all(container.__module__ != "stable_state" for container in outer)
+    }
 
 
 def output_sites(traced: Trace) -> dict[KeyPath, Site | None]:

@@ -1,6 +1,5 @@
 """Our error and warning classes, and the functions that build their messages."""
 
-import contextvars
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -8,19 +7,22 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from ..pytrees.diff import Drift, diff
-from ..pytrees.rules import refusal_of
-from ..tracing.trace import Failure, Trace, try_trace
+from ..pytrees.diff import Drift
+from ..pytrees.rules import leniency, refusal_of
+from ..tracing.modes import Mode
+from ..tracing.trace import Trace, try_trace
 from .causes import Cause, find_causes
 from .formatting import MOST_LISTED, Record, count, listing
-from .remedies import Reach
+from .remedies import ASK_EXPLAIN
 from .sites import site_of_return, user_stacklevel
 
 # Finding the source lines takes another trace, which is too slow for larger trees than this.
 _MOST_LEAVES_TO_RETRACE = 5_000
 
-# While `stabilize_loops` repairs a loop, messages must not advise `settle`, which cannot reach it.
-is_in_library_loop = contextvars.ContextVar("is in a library's loop", default=False)
+# While we only try a cure, its warnings are not about the user's program.
+is_only_trying = Mode("only_trying", False)
+
+Advise = Callable[[Drift], str]  # It may return an empty string, for the usual remedy.
 
 
 class DriftError(TypeError):
@@ -99,29 +101,22 @@ class Replay(NamedTuple):
         traced = try_trace(self.step, *self.arguments)
         return traced if isinstance(traced, Trace) else None
 
-    def stops_growing(self, traced: Trace) -> bool:
-        """Whether the shapes and the structure stay the same after a few more steps."""
-        for _ in range(3):
-            again = try_trace(self.step, traced.result, *self.arguments[1:])
-            if isinstance(again, Failure):
-                return False
-            if not any(_changes_form(drift) for drift in diff(traced.result, again.result)):
-                return True
-            traced = again
-        return False
-
 
 def drift_error(
     subject: str,
     drifts: Sequence[Drift],
     replay: Replay | None = None,
     hint: str = "",
-    advice: str = "",
-    reach: Reach = "start",
+    advise: Advise | None = None,
 ) -> DriftError:
-    """Builds an error that lists the drifts, starting with those that no cast can repair."""
-    ordered = sorted(drifts, key=lambda drift: refusal_of(drift) is None)
-    return DriftError(drift_message(subject, ordered, replay, hint, advice, reach), ordered)
+    """Builds an error that lists the drifts, starting with those that no cast can repair.
+
+    Of the others, those that `lax` would refuse come first.
+    """
+    ordered = sorted(drifts, key=lambda drift: (refusal_of(drift) is None, leniency(drift)))
+    message = drift_message(subject, ordered, replay, hint, advise)
+    is_of_a_step = replay is not None and replay.names[0] == "carry"
+    return DriftError(f"{message}\n\n{ASK_EXPLAIN}" if is_of_a_step else message, ordered)
 
 
 def drift_message(
@@ -129,14 +124,12 @@ def drift_message(
     drifts: Sequence[Drift],
     replay: Replay | None,
     hint: str,
-    advice: str = "",
-    reach: Reach = "start",
+    advise: Advise | None = None,
 ) -> str:
-    reach = "line" if is_in_library_loop.get() else reach
-    records = [Record(drift, reach=reach) for drift in drifts[:MOST_LISTED]]
+    records = [Record(x, advice=advise(x) if advise else "") for x in drifts[:MOST_LISTED]]
     if replay and any(_can_blame(record, replay.names) for record in records):
         records = with_causes(records, replay, replay.retrace())
-    return listing(changed_in(subject, len(drifts)) + hint, records, len(drifts), advice)
+    return listing(changed_in(subject, len(drifts)) + hint, records, len(drifts))
 
 
 def changed_in(subject: str, places: int) -> str:
@@ -150,8 +143,7 @@ def with_causes(records: list[Record], replay: Replay, traced: Trace | None) -> 
         return records
     drifts = [records[i].drift for i in wanted]
     found = find_causes(traced, drifts, replay.names) if traced else [Cause()] * len(wanted)
-    grows = traced and any(map(_changes_form, drifts)) and not replay.stops_growing(traced)
-    records = [record._replace(reach="line") if grows else record for record in records]
+    records = list(records)
     for position, cause in zip(wanted, found, strict=True):
         if records[position].drift.is_structural and not cause.sites:
             site = site_of_return(replay.step)
@@ -164,12 +156,9 @@ def _can_blame(record: Record, names: Sequence[str]) -> bool:
     return record.drift.root == names[0]
 
 
-def _changes_form(drift: Drift) -> bool:
-    return drift.is_structural or "shape" in drift.changes
-
-
 def warn(warning: Warning) -> None:
-    warnings.warn(warning, stacklevel=user_stacklevel())
+    if not is_only_trying.get():
+        warnings.warn(warning, stacklevel=user_stacklevel())
 
 
 def warn_precision(message: str) -> None:

@@ -15,7 +15,7 @@ from ..pytrees.paths import Names, names_of
 from ..pytrees.rules import Refusal, refusal_of
 from ..pytrees.types import Kind, LeafType
 from .causes import Cause, Operand
-from .remedies import SUM_IN_FLOAT32, Reach, is_flag_and_integer, remedy
+from .remedies import WRAP_OPTIMIZER, is_flag_and_integer, remedy
 from .sites import Line, Site, short_name
 
 MOST_LISTED = 20
@@ -39,26 +39,27 @@ class Record(NamedTuple):
         cause: The source lines and the operand that changed it, or `None` if they were not looked
             for.
         step: The step on which it changed, counted from 1.
-        is_total: Whether the step only adds to it, and makes it half-precision.
-        reach: What the user can change, which decides the remedy.
+        advice: The remedy, if the caller knows a better one than the types suggest.
     """
 
     drift: Drift
     cause: Cause | None = None
     step: int = 1
-    is_total: bool = False
-    reach: Reach = "start"
+    advice: str = ""
 
     @property
     def remedy(self) -> str:
-        return SUM_IN_FLOAT32 if self.is_total else remedy(self.drift, self.reach)
+        is_bare = self.cause and self.cause.is_in_bare_optimizer
+        return self.advice or (f"{WRAP_OPTIMIZER}. Or by hand,\n" if is_bare else "") + remedy(
+            self.drift
+        )
 
 
 def group(records: Sequence[Record]) -> list[list[Record]]:
     """Groups the records that have the same cause and the same remedy."""
     groups: dict[object, list[Record]] = {}
     for record in records:
-        sites, operand, replaced = record.cause or Cause()
+        sites, operand, replaced, _ = record.cause or Cause()
         pull = operand and (operand.source, operand.root)
         dtypes = [getattr(t, "dtype", None) for t in (record.drift.before, record.drift.after)]
         key = (sites, pull, replaced, *dtypes, record.drift.changes, record.remedy, record.step)
@@ -66,20 +67,20 @@ def group(records: Sequence[Record]) -> list[list[Record]]:
     return list(groups.values())
 
 
-def listing(headline: str, records: Sequence[Record], total: int, advice: str = "") -> str:
+def listing(headline: str, records: Sequence[Record], total: int) -> str:
     """Lists `records` under the headline, and counts the rest of the `total`."""
-    blocks = [block(members, len(members), advice) for members in group(records)]
+    blocks = [block(members, len(members)) for members in group(records)]
     if total > len(records):
         blocks.append(f"  ... and {total - len(records):,} more")
     return "\n\n".join([headline, *blocks])
 
 
-def block(members: Sequence[Record], most: int, advice: str = "") -> str:
-    """Lists up to `most` leaves that share a cause, then that cause, then `advice` or a remedy."""
+def block(members: Sequence[Record], most: int) -> str:
+    """Lists up to `most` leaves that share a cause, then that cause, and then the remedy."""
     lines = [f"  {leaf_line(record)}" for record in members[:most]]
     if len(members) > most:
         lines.append(f"  ... and {len(members) - most:,} more with the same cause")
-    advised = textwrap.wrap(advice, 94) if advice else members[0].remedy.splitlines()
+    advised = [x for line in members[0].remedy.splitlines() for x in textwrap.wrap(line, 94)]
     notes = [*cause_lines(members[0]), *advised]
     lines += [f"      {line}" for line in notes]
     return "\n".join(lines)
@@ -196,7 +197,7 @@ def refusal_reason(drift: Drift) -> str:
         case Refusal.STRUCTURE, _:
             return "the structure changed"
         case Refusal.STATIC, _:
-            return "a non-array leaf changed"
+            return "a static field or a non-array leaf changed"
         case Refusal.OPAQUE, _:
             return "keys and float0 cannot be cast"
         case Refusal.HIGHER_KIND, _ if is_flag_and_integer(drift):

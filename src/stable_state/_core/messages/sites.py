@@ -8,7 +8,7 @@ import itertools
 import linecache
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -40,8 +40,27 @@ def owner(file: str) -> Owner:
     return Owner.MACHINERY if path.is_relative_to(_STANDARD) else Owner.USER
 
 
-def is_in_optax(file: str) -> bool:
-    return owner(file) is Owner.LIBRARY and PurePath(short_name(file)).parts[0] == "optax"
+def is_in_stabilize(stack: Iterable[str]) -> bool:
+    """Whether a stack, given by its files, passes through a wrapped optimizer."""
+    return str(_PACKAGE / "_optimizer" / "stabilize.py") in stack
+
+
+def is_in_an_optimizer(stack: Collection[str]) -> bool:
+    libraries = (PurePath(short_name(x)).parts[0] for x in stack if owner(x) is Owner.LIBRARY)
+    return is_in_stabilize(stack) or "optax" in libraries
+
+
+def is_in_bare_optimizer(error: Exception) -> bool:
+    stack = files_of_error(error)
+    return is_in_an_optimizer(stack) and not is_in_stabilize(stack)
+
+
+def files_of(equations: tuple[JaxprEqn, ...]) -> set[str]:
+    return {frame.file for frame in _frames(equations)}
+
+
+def files_of_error(error: Exception) -> set[str]:
+    return {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
 def short_name(file: str) -> str:
@@ -87,6 +106,26 @@ class _Frame(NamedTuple):
 def site_of(equations: tuple[JaxprEqn, ...]) -> Site | None:
     """Returns where an equation was written, given it and the equations that enclose it."""
     return _site(_frames(equations))
+
+
+def current_site() -> Site | None:
+    return _site(_current_frames())
+
+
+def is_ours(file: str) -> bool:
+    return PurePath(file).is_relative_to(_PACKAGE)
+
+
+def is_called_by_us() -> bool:
+    """Whether the JAX function that is running was called from this package."""
+    files = (frame.file for frame in _current_frames())
+    in_jax = itertools.dropwhile(lambda file: not PurePath(file).is_relative_to(_JAX), files)
+    return is_ours(next((x for x in in_jax if is_ours(x) or owner(x) is not Owner.MACHINERY), ""))
+
+
+def _current_frames() -> Iterator[_Frame]:
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        yield _Frame(frame.f_code.co_filename, number, frame.f_code.co_name)
 
 
 def site_of_return(function: Callable[..., object]) -> Site | None:

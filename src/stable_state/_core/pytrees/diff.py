@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import jax
 import jax.tree_util as jtu
+import numpy as np
 from jax.core import ShapedArray
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from ..compat import PyTreeDef
-from .paths import one_level, paths_at
+from .paths import key_name, one_level, paths_at
 from .types import DType, Leaf, LeafType, aval_of, is_traceable, type_of
 
 # The parts of a type that can change, with the most important first.
@@ -45,8 +46,8 @@ class Drift:
         after: The same for the second tree.
         changes: What differs. For arrays these are some of `"dtype"`, `"weak_type"`, `"shape"`,
             `"sharding"`, `"varying"`, `"reduced"`, `"unreduced"`, `"memory_space"` and `"layout"`.
-            Otherwise it is `"structure"`, `"placement"`, or `"static"` for a leaf that is not an
-            array.
+            Otherwise it is `"structure"`, `"placement"`, or `"static"` for a static field or a
+            leaf that is not an array.
         root: The name of the tree in messages, such as `"carry"`.
     """
 
@@ -218,6 +219,7 @@ def _aspects(before: LeafType, after: LeafType, other_mesh: bool) -> tuple[str, 
 
 
 _ABSENT = object()
+_ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
@@ -240,13 +242,18 @@ def _walk(before: PyTree, after: PyTree, root: str) -> Iterator[Drift]:
                 yield _type_drift(keys, changes[0].before, changes[0].after, root)
 
 
-def _told_apart(old: Leaf, new: Leaf) -> tuple[LeafType | str, LeafType | str]:
-    """Describes two leaves, adding their addresses if they would otherwise read the same."""
+def _told_apart(old: PyTree, new: PyTree) -> tuple[LeafType | str, LeafType | str]:
+    """Describes two nodes, and adds what it takes to keep them from reading the same."""
     before = describe(old)
     after = describe(new)
     if before != after:
         return before, after
-    return f"{before} at {id(old):#x}", f"{after} at {id(new):#x}"
+    if type(old) is type(new):
+        return f"{before} at {id(old):#x}", f"{after} at {id(new):#x}"
+    homes = [f"{type(x).__module__}.{type(x).__qualname__}" for x in (old, new)]
+    if homes[0] == homes[1]:  # The class was defined again, as when a notebook's cell is rerun.
+        homes = [f"{homes[0]} at {id(type(x)):#x}" for x in (old, new)]
+    return f"{before} (class {homes[0]})", f"{after} (class {homes[1]})"
 
 
 def _compare_nodes(
@@ -258,34 +265,35 @@ def _compare_nodes(
     if old_def == new_def:
         return [(keys + k, a, b) for (k, a), (_, b) in zip(old_items, new_items, strict=True)]
     if type(old) is not type(new) or isinstance(old, list | tuple):
-        yield Drift(keys, describe(old), describe(new), ("structure",), root)
+        yield Drift(keys, *_told_apart(old, new), ("structure",), root)
         return []
     olds = dict(old_items)
     news = dict(new_items)
     if list(olds) == list(news):
-        yield Drift(keys, *_static_fields(old, new, old_def, new_def), ("structure",), root)
+        fields = _changed_fields(old, new, {key_name(key) for (key,) in olds})
+        for name, texts in fields.items():
+            yield Drift((*keys, jtu.GetAttrKey(name)), *texts, ("static",), root)
+        if not fields:
+            texts = [
+                f"{type(old).__name__}({_brief.repr(x.node_data()[1])})" for x in (old_def, new_def)
+            ]
+            yield Drift(keys, texts[0], texts[1], ("structure",), root)
     elif olds.keys() == news.keys():
         orders = (f"keys ordered {_brief.repr([jtu.keystr(k) for k in d])}" for d in (olds, news))
         yield Drift(keys, next(orders), next(orders), ("structure",), root)
     return [(keys + k, olds.get(k, _ABSENT), news.get(k, _ABSENT)) for k in olds | news]
 
 
-def _static_fields(
-    old: PyTree, new: PyTree, old_def: PyTreeDef, new_def: PyTreeDef
-) -> tuple[str, str]:
-    """Describes two nodes of the same class by the static fields in which they differ."""
-    names = []
-    if dataclasses.is_dataclass(old):
-        children = {getattr(key, "name", None) for (key,), _ in one_level(old)[0]}
-        names = [f.name for f in dataclasses.fields(old) if f.name not in children]
-        names = [n for n in names if getattr(old, n, None) != getattr(new, n, None)]
-
-    def spell(node: PyTree, treedef: PyTreeDef) -> str:
-        fields = ", ".join(f"{n}={_brief.repr(getattr(node, n, None))}" for n in names)
-        _, data = treedef.node_data() or (None, None)
-        return f"{type(node).__name__}({fields or _brief.repr(data)})"
-
-    return spell(old, old_def), spell(new, new_def)
+def _changed_fields(old: PyTree, new: PyTree, children: set[object]) -> dict[str, tuple[str, str]]:
+    """Describes both values of each public attribute that differs, and is no child of the node."""
+    changed = {}
+    for name in (*getattr(old, "__dict__", ()), *getattr(old, "__dataclass_fields__", ())):
+        a, b = getattr(old, name, None), getattr(new, name, None)
+        has_arrays = any(isinstance(x, _ARRAYS) for x in jax.tree.leaves((a, b)))
+        if not (name in children or name.startswith("_") or has_arrays or a is b or a == b):
+            texts = _brief.repr(a), _brief.repr(b)
+            changed[name] = texts if texts[0] != texts[1] else _told_apart(a, b)
+    return changed
 
 
 def describe(node: PyTree) -> LeafType | str:

@@ -68,6 +68,17 @@ def refusal_of(drift: Drift) -> Refusal | None:
     return None
 
 
+def leniency(drift: Drift) -> int:
+    """Returns 0 if `lax` refuses this, 1 if it promotes the start, and 2 if it overlooks it."""
+    before, after = drift.before, drift.after
+    if isinstance(before, str) or isinstance(after, str):
+        return 0
+    if drift.changes == ("weak_type",):
+        return 2
+    is_promoted = before.weak_type and promote_types(before, after).dtype == after.dtype
+    return int(is_promoted and {"dtype", "weak_type"}.issuperset(drift.changes))
+
+
 def only_strengthened(before: LeafType | str, after: LeafType | str) -> bool:
     """Whether a weak type became strong, and nothing else changed.
 
@@ -81,6 +92,13 @@ def only_strengthened(before: LeafType | str, after: LeafType | str) -> bool:
 def mixes_flag_and_integer(types: Iterable[LeafType]) -> bool:
     """Whether joining these types would make a boolean an integer, on which `~` gives -1 or -2."""
     return {each.kind for each in types} == {Kind.BOOL, Kind.INT}
+
+
+def mixes_real_and_complex(types: Iterable[LeafType | str]) -> bool:
+    """Whether joining these types would make a real array complex. A Python number is no array."""
+    own = [each for each in types if isinstance(each, LeafType)]
+    has_real = any(each.kind < Kind.COMPLEX and not each.weak_type for each in own)
+    return has_real and any(each.kind == Kind.COMPLEX for each in own)
 
 
 def reshapes(source: tuple[int, ...], target: tuple[int, ...]) -> bool:

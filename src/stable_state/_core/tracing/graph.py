@@ -80,6 +80,10 @@ class Graph:
 
     def _apply(self, operands: list[Node], scope: tuple[JaxprEqn, ...]) -> list[Node]:
         eqn = scope[0]
+        if eqn.primitive.name in compat.PASSING_ON:
+            return [
+                self._add(v.aval, [x], scope) for v, x in zip(eqn.outvars, operands, strict=True)
+            ]
         branches = compat.branches_of(eqn)
         loop = compat.loop_of(eqn)
         body = compat.callee_of(eqn)

@@ -20,6 +20,7 @@ SUMS = {"add", "add_any", "sub"}
 KEEPING = compat.COPIES | {
     "pcast",
     "reduce_precision",
+    "select_if_vmap",  # Equinox's loops pass every leaf through this.
     "select_n",
     "sharding_constraint",
     "squeeze",
@@ -40,32 +41,38 @@ def totals_among(step: Trace, paths: Collection[KeyPath]) -> list[KeyPath]:
     )
 
 
-def totals_in(graph: Graph, leaves: Mapping[Key, tuple[Node, Node]]) -> dict[Key, set[Node]]:
+def totals_in(
+    graph: Graph, leaves: Mapping[Key, tuple[Node, Node]], may_guess: bool = True
+) -> dict[Key, set[Node]]:
     """Returns the values that each total passes through, given each leaf's start and its end.
 
-    A leaf counts if it is only added to, and is in half precision anywhere on the way.
+    A leaf counts if it is only added to, and is in half precision anywhere on the way. With
+    `may_guess`, a primitive that we do not know is taken for an addition.
     """
     graph.mark([[start] for start, _ in leaves.values()])
     totals = {}
     for bit, (key, (_, end)) in enumerate(leaves.items()):
-        path = _path_of_sums(end, 1 << bit)
+        path = path_of_sums(end, 1 << bit, may_guess)
         if any(is_half(getattr(node.aval, "dtype", None)) for node in path):
             totals[key] = path
     return totals
 
 
-def _path_of_sums(end: Node, mark: int) -> set[Node]:
+def path_of_sums(end: Node, mark: int, may_guess: bool) -> set[Node]:
     """Returns the values that lead from the marked leaf to `end`, if it is only added to."""
     pending = [end] if end.marks & mark else []
     visited = set(pending)
+    guessed = False
     while pending:
         node = pending.pop()
         marked = [x for x in node.inputs if x.marks & mark]
         if node.operation in SUMS:
             if len(marked) > 1 or (node.operation == "sub" and marked[0] is not node.inputs[0]):
                 return set()
-        elif node.operation not in KEEPING:
-            return set()
+        elif node.operation not in KEEPING | compat.PASSING_ON:
+            if not may_guess or compat.is_known(node.equations[0]):
+                return set()
+            guessed = True
         pending += [x for x in marked if x not in visited]
         visited.update(marked)
-    return visited if any(node.operation in SUMS for node in visited) else set()
+    return visited if guessed or any(node.operation in SUMS for node in visited) else set()

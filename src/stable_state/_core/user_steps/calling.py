@@ -65,6 +65,12 @@ class StepCall:
         """The name of the carry in messages. Carried arguments have names of their own."""
         return "" if self.carried else "carry"
 
+    @property
+    def options(self) -> str:
+        """The keywords that describe this step, as the user would add them to a call."""
+        numbers = f", carry_argnums={self.carried.numbers}" if self.carried else ""
+        return numbers + ", has_aux=True" * self.has_aux
+
     def as_arguments(self, carry: PyTree) -> PyTree:
         return self.carried.as_arguments(carry) if self.carried else carry
 
@@ -72,7 +78,7 @@ class StepCall:
         """Returns the new carry and the aux value. It raises if `has_aux` seems to be wrong."""
         if self.carried:
             args = self.carried.join(copy_containers(carry), self.args)
-            return self.carried.after(args, self._call_step(*args)), None
+            return self.carried.after(args, lambda: self._call_step(*args), self.has_aux), None
         output = self._call_step(copy_containers(carry), *self.args)
         if self.has_aux:
             requirement = "with has_aux=True, step must return a pair (carry, aux)"
@@ -92,7 +98,7 @@ class StepCall:
 
     def in_a_trace(self, carry: PyTree) -> PyTree:
         """Returns the new carry, inside a trace of ours that the step may not be written for."""
-        with leaving_objects_unharmed(_PASS_OBJECTS):
+        with leaving_objects_unharmed((self.step, self.args, self.kwargs, carry), _PASS_OBJECTS):
             return self(carry)[0]
 
     def _call_step(self, *args: PyTree) -> PyTree:

@@ -98,7 +98,8 @@ def _call_traced(call: Callable[..., PyTree], arguments: dict[str, PyTree], run:
         output_combiners.append(combine_output)
         return results
 
-    with leaving_objects_unharmed("Give fuse_backward a step that takes them as arguments."):
+    remedy = "Give fuse_backward a step that takes them as arguments."
+    with leaving_objects_unharmed((call, arguments), remedy):
         closed = jax.make_jaxpr(flat_call)(*arrays)
     names = [_spell(keys) for keys, x in jax.tree.leaves_with_path(arguments) if _is_array(x)]
     return output_combiners[0](run(closed, arrays, names))

@@ -15,10 +15,11 @@ from jax.sharding import Sharding
 from jaxtyping import PyTree
 
 from ..._core.arguments import check_callable, check_choice
+from ..._core.compat import is_optax_state
 from ..._core.pytrees.paths import name_of
 from ..._core.pytrees.types import type_of
 from ..._core.user_steps.nnx_objects import leaving_objects_unharmed
-from ..._optimizer.formats.fields import NESTING, Place, is_optax_state
+from ..._optimizer.formats.fields import NESTING, Place
 from ..._optimizer.formats.states import Wrapper
 from .absent import QUICKLY, load_plugin, lowered_for
 from .buffers import live_at_peak
@@ -79,7 +80,7 @@ def memory(
         load_plugin()
     while isinstance(step, functools.partial) and type(step).__call__ is functools.partial.__call__:
         step, args, kwargs = step.func, (*step.args, *args), step.keywords | kwargs
-    with _explaining_failed_traces(), leaving_objects_unharmed(_PASS_OBJECTS):
+    with _explaining_failed_traces(), leaving_objects_unharmed((step, args, kwargs), _PASS_OBJECTS):
         flat = FlatStep.of(step, args, kwargs)
     with tempfile.TemporaryDirectory() as folder, _without_persistent_cache():
         options = flat.options.compiler_options | {

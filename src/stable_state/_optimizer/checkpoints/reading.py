@@ -10,11 +10,11 @@ from jaxtyping import PyTree
 
 from ..._core.casting.enforce import promote
 from ..._core.casting.placement import on_device
+from ..._core.compat import is_optax_state
 from ..._core.pytrees.paths import by_names, names_of
 from ..._core.pytrees.rules import holds
 from ..._core.pytrees.types import FLOAT32, Kind, dtype_of, is_half, is_python_scalar, kind_of
 from ..._core.tracing.trace import trace
-from ..formats.fields import is_optax_state
 from ..formats.rounding import (
     Key,
     check_key,

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
+from ..._core.compat import is_optax_state
 from ..._core.messages.errors import DriftError
 from ..._core.messages.formatting import spell_paths
 from ..._core.pytrees.paths import Names, by_names, name_of, names_of, one_level
 from ..._core.pytrees.types import INT8, INT16, UINT8, Leaf, dtype_of
 from ..formats.eight_bit import is_byte_array
-from ..formats.fields import is_optax_state
 from ..formats.states import EightBitState, PrecisionState, StochasticState, is_wrapper
 from ..formats.storage import has_checksum
 from .int8 import decode_blocks, is_block_format

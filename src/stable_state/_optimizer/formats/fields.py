@@ -13,6 +13,7 @@ import jax
 from jax.tree_util import GetAttrKey, KeyPath
 from jaxtyping import PyTree
 
+from ..._core.compat import is_optax_state
 from ..._core.pytrees.paths import containers, key_name
 from ..._core.pytrees.types import Leaf
 
@@ -168,11 +169,6 @@ def widest(*formats: Format) -> Format:
 
 def is_misled_by_noise(place: Place) -> bool:
     return any(is_optax_state(c) and c.__name__ in _MISLED_BY_NOISE for c in place.containers)
-
-
-def is_optax_state(container: type) -> bool:
-    named = container.__name__.endswith("State") or container.__name__ == "ApplyEvery"
-    return named and container.__module__.startswith("optax.")
 
 
 def field_name(keys: KeyPath) -> object:

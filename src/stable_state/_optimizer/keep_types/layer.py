@@ -33,9 +33,10 @@ from ..._core.pytrees.types import (
     kind_of,
     offloaded,
 )
+from ..._core.tracing.modes import carry_may_vary
 from ..._core.tracing.trace import abstract
-from ..._core.tracing.varying import carry_may_vary
 from ..inspection.parameters import trainable
+from .advice import advice_on
 from .call import Call, Result
 from .non_floats import NonFloats, gradients_without_state, showing_model
 from .pinned import remember, traced_dtypes
@@ -133,9 +134,8 @@ class KeepTypes:
         """`accepted` is the call that the optimizer took. It is `call`, or a promoted one."""
         replay = accepted.replay()
         try:  # A promotion has been reported already, and undoing it is no further drift.
-            report(
-                [state, updates], _SUBJECT, self.on_drift if accepted is call else "cast", replay
-            )
+            on_drift = self.on_drift if accepted is call else "cast"
+            report([state, updates], _SUBJECT, on_drift, replay, advice_on)
         except DriftError as error:
             if not is_refused(state):
                 raise
@@ -147,7 +147,9 @@ class KeepTypes:
         if not any(is_half(dtype_of(x)) for x in jax.tree.leaves(call.non_floats.model)):
             rounded = [change for change in state.changes if is_coarse(change.before, change.after)]
             if rounded and accepted is call:
-                raise drift_error(_SUBJECT, state.drifts(rounded), replay, advice=_WOULD_STALL)
+                raise drift_error(
+                    _SUBJECT, state.drifts(rounded), replay, advise=lambda _: _WOULD_STALL
+                )
         return enforce([state, updates], _SUBJECT, check_values=self.check_values)
 
 
@@ -176,7 +178,7 @@ def _has_complex_hyperparameters(state: PyTree) -> bool:
 
 def _allowing_moves(state: Comparison, memory_spaces: dict[int, str]) -> Comparison:
     """Accepts leaves that went back to the host, or that began to vary inside one of our loops."""
-    may_vary = carry_may_vary()
+    may_vary = carry_may_vary.get()
 
     def target(change: Change) -> LeafType:
         position, before, after = change

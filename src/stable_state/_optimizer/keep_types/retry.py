@@ -13,7 +13,7 @@ import jax
 from ..._core import compat
 from ..._core.casting.enforce import OnDrift, recast
 from ..._core.messages.errors import DriftError, DriftWarning, drift_error, drift_message, warn
-from ..._core.pytrees.diff import compare
+from ..._core.pytrees.diff import Drift, compare
 from ..._core.pytrees.partition import partition
 from ..._core.pytrees.paths import Names, by_names
 from ..._core.pytrees.types import (
@@ -70,8 +70,12 @@ def _report_promotion(call: Call, on_drift: OnDrift) -> None:
         for drift in compare(getattr(call, name), getattr(wide, name), name).drifts()
     ]
     if on_drift == "raise":
-        raise drift_error(_PROMOTED, drifts)
-    warn(DriftWarning(drift_message(_PROMOTED, drifts, None, ""), drifts))
+        raise drift_error(_PROMOTED, drifts, advise=_leave_it_to_us)
+    warn(DriftWarning(drift_message(_PROMOTED, drifts, None, "", _leave_it_to_us), drifts))
+
+
+def _leave_it_to_us(_: Drift) -> str:
+    return "leave out on_drift, and stabilize promotes them and casts the results back"
 
 
 def _candidates(call: Call) -> Iterator[Call]:

@@ -16,12 +16,11 @@ from ..formats.fields import Format, Place, field_name, with_places
 from ..formats.rounding import Key, noise_from, start_noise
 from ..formats.storage import encode_new, wrap
 from ..formats.weights import zero_residuals
-from ..formats.whole_size import with_whole_size
 from ..inspection.closures import Parts
 from ..inspection.parameters import trainable
 from .plan import Plan
 from .promotion import showing_own_dtypes
-from .shards import partly_sharded_axes, types_show_shards
+from .shards import partly_sharded_axes
 
 
 def fresh_state(
@@ -41,8 +40,7 @@ def fresh_state(
         residuals = zero_residuals(floats, plan.protected, plan.residual_dtype)
         residuals = shard_like_parameters(vary_beside(residuals, floats), floats)
     state = wrap(plan.wrapper, stored, noise, residuals)
-    state = state._replace(inner=shard_like_parameters(state.inner, floats))
-    return state if types_show_shards() else with_whole_size(state, not plan.protected)
+    return state._replace(inner=shard_like_parameters(state.inner, floats))
 
 
 def _stored_state(inner: Optimizer, parts: Parts, plan: Plan, params: PyTree) -> PyTree:

@@ -38,7 +38,6 @@ from ..formats.storage import (
     wrap,
 )
 from ..formats.weights import round_onto_weights, with_residuals
-from ..formats.whole_size import protects_nothing
 from ..inspection.extra_args import adapt_extra_args
 from .fresh_state import fresh_state
 from .models import model_of, model_without_params, trained
@@ -142,7 +141,8 @@ class LowPrecision:
         new = _encoded(new, stored, narrow, drawn)
         if noise is not None:
             if headers is not None:
-                headers = _next_headers(headers, new, noise, shard_axes(state, stored))
+                axes = shard_axes(stored, self.settings.shard_axes)
+                headers = _next_headers(headers, new, noise, axes)
             new = wrap(type(state), new, next_noise(noise), residuals, headers)
         return updates, in_memory_spaces(new, memory_spaces)
 
@@ -161,14 +161,13 @@ class LowPrecision:
         if params is None:
             plan = self._planner.plan(grads, model_without_params(self.settings, grads, state))
             may_be_protected = isinstance(state, PrecisionState | EightBitState)
-            may_be_protected &= self.settings.may_protect and not protects_nothing(state)
-            if plan.protected or may_be_protected:
+            if plan.protected or (may_be_protected and self.settings.may_protect):
                 raise _needs_params(grads, plan.protected or plan.model)
         else:
             plan = self._planner.plan(weights, model_of(weights))
         if callable(self.settings.store) and jax.sharding.get_abstract_mesh().manual_axes:
             plan = with_formats_of(state, plan)
-        check_wrapper(plan, self._planner.parts, state, weights)
+        check_wrapper(plan, self._planner.parts, self.settings, state, weights)
         return plan
 
     def _call(

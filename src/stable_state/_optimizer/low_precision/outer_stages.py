@@ -44,7 +44,6 @@ _PASSING_ON = {
     "masked",
     "multi_transform",
     "partition",
-    "process",
     "split_real_and_imaginary",
     "with_extra_args_support",
 }
@@ -158,6 +157,8 @@ def _check_later_stages(
 
     Another `masked` optimizer does, and so does a moving average of the weights.
     """
+    if wrapper == "process" and "new_aggregate_state" in variables:  # We are its last stage.
+        return
     if wrapper in ("chain", "named_chain"):
         stages = _remaining_stages(wrapper, variables)
         if not stages or _keep_updates(stages, variables, protected):

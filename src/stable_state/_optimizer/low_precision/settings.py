@@ -10,11 +10,13 @@ from jax.typing import DTypeLike
 
 from ..._core.arguments import check_choice
 from ..._core.pytrees.types import BFLOAT16, FLOAT32, INT8, DType, Leaf, default_float
+from ..formats.eight_bit import ShardAxes
 from ..formats.fields import NARROW_FORMATS, Format
 from .selection import Preferences, Store, parse_format
 
 Rounding = Literal["nearest", "stochastic"] | None
 Weights = Literal["stochastic", "compensated", "nearest"] | None
+ShardAxesLike = str | tuple[str, ...] | None
 StoreLike = Mapping[Any, DTypeLike] | Callable[[KeyPath, Leaf], DTypeLike | None] | None
 
 
@@ -32,6 +34,7 @@ class Settings(NamedTuple):
     weights: Weights = None
     store: Store = ()
     is_stage: bool = False
+    shard_axes: ShardAxes | None = None
 
     @property
     def preferences(self) -> Preferences:
@@ -91,11 +94,14 @@ def parse_settings(
     weights: Weights,
     store: StoreLike,
     is_stage: bool,
+    shard_axes: ShardAxesLike,
 ) -> Settings:
     check_choice("rounding", rounding, "nearest", "stochastic", None)
     check_choice("weights", weights, "stochastic", "compensated", "nearest", None)
     dtype = None if state_dtype is None else _parse_dtype(state_dtype)
-    settings = Settings(dtype, rounding, weights, _parse_store(store), is_stage)
+    settings = Settings(
+        dtype, rounding, weights, _parse_store(store), is_stage, _parse_axes(shard_axes)
+    )
     settings.check_formats(settings.named_formats)
     if rounding == "stochastic" and not settings.narrows and not settings.names_a_protection:
         raise ValueError(
@@ -109,6 +115,14 @@ def parse_settings(
             "updates_like out"
         )
     return settings
+
+
+def _parse_axes(value: ShardAxesLike) -> ShardAxes | None:
+    if not isinstance(value, str | tuple | list | None):
+        raise TypeError(
+            f"shard_axes must be the name of an axis, or a tuple of them, not {value!r}"
+        )
+    return (value,) if isinstance(value, str) else None if value is None else tuple(value)
 
 
 def _parse_store(value: StoreLike) -> Store:

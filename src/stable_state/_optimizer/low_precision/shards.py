@@ -5,7 +5,7 @@ diverges would spoil the others, and runs that stop at different steps would han
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 from jaxtyping import Array, PyTree
@@ -15,14 +15,13 @@ from ..._core.messages.errors import DriftError
 from ..._core.messages.formatting import spell_paths
 from ..._core.pytrees.paths import Names, by_ending, names_of
 from ..._core.pytrees.types import type_of
+from ..._core.tracing.trace import Failure, attempt
 from ..formats.eight_bit import ShardAxes
 from ..formats.fields import NARROW_FORMATS, Format
 from ..formats.rounding import common_varying_axes
-from ..formats.states import EightBitState, is_wrapper
+from ..formats.states import is_wrapper
 from ..formats.storage import coded_leaves, format_of, is_stored_leaf, unwrap
-from ..formats.whole_size import is_split
 from .plan import Plan
-from .state_check import CONVERT
 
 
 def partly_sharded_axes(arrays: Sequence[Array]) -> ShardAxes:
@@ -31,34 +30,34 @@ def partly_sharded_axes(arrays: Sequence[Array]) -> ShardAxes:
     return tuple(sorted(varying - common_varying_axes(arrays), key=str))
 
 
-def types_show_shards() -> bool:
-    """Whether this is a `shard_map` that marks its shards as varying.
-
-    Under `pmap` and `check_vma=False` nothing is marked, not even an axis index.
-    """
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    return bool(manual and type_of(jax.lax.axis_index(manual[0])).varying)
-
-
-def shard_axes(state: EightBitState, stored: PyTree) -> ShardAxes:
-    """Returns the axes over which the codes of `state` are split. `stored` is its inner state."""
+def shard_axes(stored: PyTree, given: ShardAxes | None) -> ShardAxes:
+    """Returns the axes over which the codes in `stored` are split. `given` is the user's option."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.manual_axes:
-        return ()
+    manual = mesh.manual_axes
+    if not manual:  # The `pmap` of older JAX has no mesh, but it does bind the name of its axis.
+        return tuple(axis for axis in given or () if _is_bound(axis))
     places, coded = coded_leaves(stored)
-    if types_show_shards():
+    # Under `pmap` and `check_vma=False` nothing is marked as varying, not even an axis index.
+    if type_of(jax.lax.axis_index(manual[0])).varying:
         varying = frozenset().union(*(type_of(leaf.codes).varying for leaf in coded))
         return tuple(sorted(varying - type_of(coded[0].header).varying, key=str))
 
-    axes = tuple(axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
-    if axes and is_split(state) is None:
-        names = spell_paths("state.inner", [place.keys for place in places])
-        raise DriftError(
-            f"under pmap or check_vma=False, stabilize cannot tell whether {names} are shards or "
-            "whole arrays, because this state does not say how large it was when it was made. "
-            f"{CONVERT}. Do that outside the map, with the whole parameters."
-        )
-    return axes if is_split(state) else ()
+    split = [axis for axis in manual if mesh.shape[axis] > 1]
+    if (given is None and not split) or (given is not None and all(map(_is_bound, given))):
+        return given or ()
+    names = spell_paths("state.inner", [place.keys for place in places])
+    named = [axis for axis in split if isinstance(axis, str)] or ["the axis_name of the pmap"]
+    fault = "" if given is None else f", and this map has no such axes as shard_axes={given}"
+    raise DriftError(
+        f"under pmap or check_vma=False, no type shows whether {names} are shards or whole "
+        f"arrays{fault}. If the state is split over the devices, give stabilize the axes that it "
+        f"is split over, as in shard_axes={tuple(named)}. For replicas or independent runs, pass "
+        "shard_axes=()."
+    )
+
+
+def _is_bound(axis: Hashable) -> bool:
+    return not isinstance(attempt(lambda: jax.lax.axis_size(axis)), Failure)
 
 
 def with_formats_of(state: PyTree, plan: Plan) -> Plan:
