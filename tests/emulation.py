@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Literal
 
 
 def evaluated(function, *args, dropping_casts_to):
-    """Calls `function`, but every cast to this dtype leaves its operand as it is."""
+    """Calls `function`, but a cast to this dtype and a cast back leave their operand as it is."""
+    casts = {}  # from the id of a narrow array to that array and its origin
 
     def run(jaxpr, constants, operands):
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
@@ -16,7 +18,12 @@ def evaluated(function, *args, dropping_casts_to):
             body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
             if body is not None:
                 outputs = run(getattr(body, "jaxpr", body), getattr(body, "consts", ()), inputs)
-            elif eqn.params.get("new_dtype", jnp.bool_) == dropping_casts_to:
+            elif eqn.primitive is lax.convert_element_type_p:
+                _, origin = casts.get(id(inputs[0]), (None, inputs[0]))
+                outputs = [jnp.asarray(origin, eqn.params["new_dtype"])]
+                if outputs[0].dtype == dropping_casts_to:
+                    casts[id(outputs[0])] = outputs[0], origin
+            elif eqn.primitive.name == "stop_gradient":
                 outputs = inputs
             else:
                 outputs = jax.tree.leaves(eqn.primitive.bind(*inputs, **eqn.params))

@@ -134,7 +134,8 @@ def test_stabilize_is_advised_for_optaxs_state_and_for_nothing_else():
     advised = {record.drift.path: "stabilize(" in record.remedy for record in report}
     assert not advised.pop("carry['state']")
     assert "carry['memory'][0].mu" in advised and all(advised.values())
-    assert "stabilize(" not in watched(lambda state: state * X, lambda _: [bf16(X)], lambda x: [x])
+    message = watched(lambda state: state * X, lambda _: [bf16(X)], lambda x: [x])
+    assert "stabilize(" not in message
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16])

@@ -140,3 +140,15 @@ def test_init_in_every_round_draws_new_noise():
         return np.asarray(iterate(one_round, jnp.ones(2048, bf16), 100), f32)
 
     assert abs(train() - 0.9).max() < 0.1 < abs(train(key=0) - 0.9).max()
+
+
+@pytest.mark.parametrize("dtype", [bf16, jnp.float16, f32])
+def test_the_seed_changes_when_any_one_weight_of_many_leaves_moves(dtype):
+    init = jax.jit(ss.stabilize(optax.adam(1e-3), state_dtype=bf16).init)
+    start = [np.full((4, 8), i % 2, dtype) for i in range(20)]
+    seeds = {init(start).noise.tobytes()}
+    for position in range(len(start)):
+        moved = [x.copy() for x in start]
+        moved[position][2, 3] += 2.0**-7
+        seeds.add(init(moved).noise.tobytes())
+    assert len(seeds) == len(start) + 1

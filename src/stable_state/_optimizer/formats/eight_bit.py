@@ -54,12 +54,10 @@ from jax import lax
 from jaxtyping import (
     Array,
     ArrayLike,
-    BFloat16,
     Bool,
     Float,
     Float32,
     Int,
-    Int16,
     Int32,
     Integer,
     UInt32,
@@ -68,11 +66,12 @@ from jaxtyping import (
 from ..._core.messages.errors import DriftError
 from ..._core.pytrees.types import INT8, UINT8, dtype_of
 from ..._core.tracing.derivatives import refusing_derivatives
+from .largest import largest_code
 from .rounding import Stream, marked_like, random_bits, to_float32, unmarked
 
 Codes = Integer[Array, "*shape"]
 Header = UInt32[Array, "*ensemble"]  # a scalar, unless the state was made under `vmap`
-Scale = Int16[Array, "*ensemble 6"]  # the fields of `_Scale`
+Scale = Int32[Array, "*ensemble 7"]  # the fields of `_Scale`
 ShardAxes = tuple[Hashable, ...]  # the axes of `shard_map` over which an array is split
 
 _NO_DERIVATIVE = (
@@ -86,12 +85,11 @@ STRETCH = 2  # The starting grid is 2**2 times as wide as the others.
 BF16_OCTAVE = 1 << 7  # in the bits of a bfloat16
 
 _NAN_CODE = 1
-_INFINITY_CODE = 2
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
+_NAN = 0x7FC00000
 _OCTAVE = 1 << 23  # in the bits of a float32
 _BF16_LARGEST = 0x7F7F
-_BF16_NAN = 0x7FC0
 
 
 class HeaderFields(NamedTuple):
@@ -126,14 +124,19 @@ class Coded(NamedTuple):
 
 
 class _Scale(NamedTuple):
-    """The grid of the stored codes, the magnitudes that they may have, and the next grid."""
+    """The grid of the stored codes, the magnitudes that they may have, and the next grid.
 
-    exponent: Array
+    Magnitudes are the bits of a float32. Each field is ready for use, since any arithmetic on it
+    would be a kernel of its own on a GPU, for every array.
+    """
+
+    origin: Array
     stretch: Array
     least: Array
     most: Array
-    next_exponent: Array
+    next_power: Array
     next_stretch: Array
+    next_zero: Array
 
     @classmethod
     def of(cls, scale: Scale, like: Array) -> "_Scale":
@@ -178,6 +181,11 @@ class _Grid(NamedTuple):
         stretch = jnp.where(starting, np.int32(STRETCH), np.int32(0))
         return jnp.where(starting, self.starting_exponent, exponent), stretch
 
+    def origin(self, exponent: Int32[Array, "..."]) -> tuple[Array, Array]:
+        """Returns what `_magnitude_bits` measures from, and the logarithm of the stretch."""
+        exponent, stretch = self.anchor(exponent)
+        return 8 * exponent - (self.exponent_code << stretch), stretch
+
 
 _SIGNED = _Grid(
     upper_tail=16, fine=6, medium=9, coarse=6, lower_tail=12, starting_exponent=127 + 22
@@ -190,19 +198,23 @@ _UNSIGNED = _Grid(
 @jax.jit
 def scales_of(
     header: UInt32[Array, "*shape"], signed: Bool[ArrayLike, "..."]
-) -> Int16[Array, "*shape 6"]:
+) -> Int32[Array, "*shape 7"]:
     fields = HeaderFields.of(header)
-
-    def on(grid: _Grid) -> list[Array]:
-        return [
-            *grid.anchor(fields.exponent),
-            *_allowed_bits(fields, grid),
-            *grid.anchor(fields.next_exponent),
-        ]
-
     signed = jnp.broadcast_to(signed, header.shape)
-    pairs = zip(on(_SIGNED), on(_UNSIGNED), strict=True)
-    return jnp.stack([jnp.where(signed, *pair) for pair in pairs], -1).astype(jnp.int16)
+    pairs = zip(_scale_on(_SIGNED, fields), _scale_on(_UNSIGNED, fields), strict=True)
+    return jnp.stack([jnp.where(signed, *pair) for pair in pairs], -1)
+
+
+def _scale_on(grid: _Grid, header: HeaderFields) -> _Scale:
+    exponent, stretch = grid.anchor(header.next_exponent)
+    lowest = -grid.octaves_down[-1] << stretch
+    return _Scale(
+        *grid.origin(header.exponent),
+        *_allowed_bits(header, grid),
+        next_power=exponent * _OCTAVE,
+        next_stretch=stretch,
+        next_zero=(lowest - 127 - 32) * _OCTAVE,  # less a float32's bias, and 32 bits of noise
+    )
 
 
 def is_byte_array(leaf: object) -> bool:
@@ -226,33 +238,28 @@ def encode(
     value = refusing_derivatives(to_float32(unmarked(x)), DriftError, _NO_DERIVATIVE)
     bits = _float32_bits(value, hide_constants=stream is None)
     magnitude = bits & _MAGNITUDE
-    exponent, stretch = (field.astype(jnp.int32) for field in _Scale.of(scale, value)[-2:])
+    *_, power, stretch, zero = _Scale.of(scale, value)
 
     # Within an octave a float's bits are linear in its value, so this rounding has no bias.
     fine, medium, coarse, lowest = (-octaves * _OCTAVE for octaves in grid.octaves_down)
-    distance = (magnitude - exponent * _OCTAVE) >> stretch
-    beneath_lowest = (jnp.minimum(distance, lowest) - lowest) << stretch
-    distance = jnp.clip(distance, lowest, grid.upper_tail * _OCTAVE)
+    unstretched = magnitude - power
+    distance = jnp.clip(unstretched >> stretch, lowest, grid.upper_tail * _OCTAVE)
     # Each term doubles the number of codes per octave, from the exponent down to a zone's end.
-    below = jnp.minimum(distance, 0)
-    level = (
-        distance
-        + jnp.maximum(below, coarse)
-        + 2 * jnp.maximum(below, medium)
-        + 4 * jnp.maximum(below, fine)
-    )
-    noise = 1 << 15 if stream is None else random_bits(value, stream).astype(jnp.int32)
-    code = ((level + (noise << 7)) >> 23) + grid.exponent_code
+    finer = sum(2**i * jnp.maximum(distance, end) for i, end in enumerate([coarse, medium, fine]))
+    level = distance + jnp.minimum(finer, 0)
+    noise = np.uint32(1 << 31) if stream is None else random_bits(value, stream)
+    code = (level + (noise >> 9).astype(jnp.int32) + grid.exponent_code * _OCTAVE) >> 23
 
     # A CPU flushes subnormal numbers, and a GPU keeps them. Taking them for zero makes both alike.
     is_zero = magnitude < _OCTAVE
     if is_numerator:
         # Is it less than a random fraction of the lowest code? This divides on the bits.
-        fraction = (jnp.asarray(noise, jnp.float32) + 0.5) * 2.0**-16
-        is_zero |= beneath_lowest < lax.bitcast_convert_type(fraction, jnp.int32) - 127 * _OCTAVE
-    code = jnp.where(magnitude == _INFINITY, _INFINITY_CODE, code)
-    invalid = magnitude > _INFINITY if signed else (magnitude > _INFINITY) | (bits < 0)
-    code = jnp.where(is_zero, 0, jnp.where(invalid, _NAN_CODE, code))
+        fraction = lax.bitcast_convert_type(jnp.asarray(noise, jnp.float32), jnp.int32)
+        is_zero |= unstretched < fraction + zero
+    # As unsigned numbers, the bits of a NaN and of a negative value lie above those of infinity.
+    order = (magnitude if signed else bits).astype(jnp.uint32)
+    code = jnp.where(order < _INFINITY, code, _NAN_CODE + (order == _INFINITY))
+    code = jnp.where(is_zero, 0, code)
     codes = jnp.where(bits < 0, -code, code).astype(INT8) if signed else code.astype(UINT8)
     return marked_like(codes, x)
 
@@ -274,7 +281,8 @@ def encode_afresh(
     top = max_over_shards(finite.max(element_axes, initial=0), axes)
     exponent = jnp.where(top < BF16_OCTAVE, 0, exponent_above(top))
     header = HeaderFields(exponent, exponent, 0, jnp.zeros_like(top))
-    codes = encode(x, scales_of(header.packed(), signed), stream, signed, is_numerator)
+    scale = jnp.stack(_scale_on(_SIGNED if signed else _UNSIGNED, header), -1)
+    codes = encode(x, scale, stream, signed, is_numerator)
 
     code = max_over_shards(largest_code(codes, ensemble_axes), axes)
     smallest = abs(unmarked(codes)).min(element_axes, initial=jnp.iinfo(codes.dtype).max)
@@ -285,23 +293,23 @@ def encode_afresh(
 
 
 @jax.jit
-def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
-    """Returns the stored values. bfloat16 holds every point of the grid exactly."""
+def decode(coded: Coded) -> Float32[Array, "*shape"]:
+    """Returns the stored values. Every point of the grid is a value of bfloat16 too."""
     codes = unmarked(coded.codes)
-    code = codes.astype(jnp.int16)
+    code = codes.astype(jnp.int32)
     size = abs(code)
     grid = _grid_of(codes)
-    exponent, stretch, least, most, _, _ = _Scale.of(coded.scale, codes)
+    origin, stretch, least, most, *_ = _Scale.of(coded.scale, codes)
 
-    bits = _magnitude_bits(size, exponent, stretch, grid)
-    # Only unsigned arrays start from a constant other than zero, as in Adagrad.
-    agrees = bits <= most if codes.dtype == INT8 else jnp.clip(bits, least, most) == bits
-    bits = jnp.where(agrees, bits, np.int16(_BF16_NAN))
-    # Without its sign, -64 times the code is the bits of zero, NaN or infinity.
-    bits = jnp.where(size < FIRST_CODE, -64 * size, bits) & np.int16(0x7FFF)
-    if codes.dtype == INT8:
-        bits |= code & np.int16(-0x8000)
-    return marked_like(lax.bitcast_convert_type(bits, jnp.bfloat16), coded.codes)
+    bits = _magnitude_bits(size, origin, stretch, grid)
+    agrees = bits <= most
+    if grid is _UNSIGNED:  # Only these start from a constant other than zero, as in Adagrad.
+        agrees &= bits >= least
+    bits = jnp.where(agrees, bits, _NAN)
+    # Without its sign, this multiple of the code is the bits of zero, NaN or infinity.
+    bits = jnp.where(size < FIRST_CODE, size * -(1 << 22), bits) & _MAGNITUDE
+    value = lax.bitcast_convert_type(bits | (code & ~_MAGNITUDE), jnp.float32)
+    return marked_like(value, coded.codes)
 
 
 @jax.jit
@@ -310,25 +318,13 @@ def contradicts_header(coded: Coded) -> Bool[Array, ""]:
     return jnp.any(jnp.isnan(decode(coded._replace(codes=codes))) & (abs(codes) != _NAN_CODE))
 
 
-@functools.partial(jax.jit, static_argnames="ensemble_axes")
-def largest_code(codes: Codes, ensemble_axes: int) -> Int32[Array, "*ensemble"]:
-    # Without the barrier, XLA's GPU backend fuses the reduction into the update, which can then no
-    # longer work in place. With an `abs` before the reduction, the CPU encodes everything twice.
-    codes = lax.optimization_barrier(unmarked(codes))
-    axes = tuple(range(ensemble_axes, codes.ndim))
-    largest = codes.max(axes, initial=0).astype(jnp.int32)
-    if _grid_of(codes) is _UNSIGNED:
-        return largest
-    return jnp.maximum(largest, -codes.min(axes, initial=0).astype(jnp.int32))
-
-
 def largest_value(
     code: Int32[Array, "..."], exponent: Int32[Array, "..."], signed: bool | Bool[Array, "..."]
 ) -> Int32[Array, "..."]:
     """Returns the bfloat16 bits of an array's largest code, or 0 if that is not a finite number."""
-    if_signed = _magnitude_bits(code, *_SIGNED.anchor(exponent), _SIGNED)
-    if_unsigned = _magnitude_bits(code, *_UNSIGNED.anchor(exponent), _UNSIGNED)
-    return jnp.where(code < FIRST_CODE, 0, jnp.where(signed, if_signed, if_unsigned))
+    if_signed = _magnitude_bits(code, *_SIGNED.origin(exponent), _SIGNED)
+    if_unsigned = _magnitude_bits(code, *_UNSIGNED.origin(exponent), _UNSIGNED)
+    return jnp.where(code < FIRST_CODE, 0, jnp.where(signed, if_signed, if_unsigned) >> 16)
 
 
 def exponent_above(bfloat16_bits: Int32[Array, "..."]) -> Int32[Array, "..."]:
@@ -341,35 +337,30 @@ def max_over_shards(x: Array, axes: ShardAxes) -> Array:
 
 
 def _allowed_bits(header: HeaderFields, grid: _Grid) -> tuple[Array, Array]:
-    """Returns the range of magnitudes that agree with a header, as bits of a bfloat16.
+    """Returns the range of magnitudes that agree with a header, as bits of a float32.
 
     It has room for one more code at each end. XLA may compute the codes twice, once to store them
     and once to find their maximum, and the two can differ where a value is about to round up.
     """
-    exponent, stretch = grid.anchor(header.exponent)
+    origin, stretch = grid.origin(header.exponent)
     # An array whose codes are all equal has a fitted exponent, so they lie in the fine zone.
     one_code = jnp.where(header.is_uniform, BF16_OCTAVE // 8, BF16_OCTAVE << stretch)
-    lowest = _magnitude_bits(jnp.full_like(stretch, FIRST_CODE), exponent, stretch, grid)
+    lowest = _magnitude_bits(jnp.full_like(stretch, FIRST_CODE), origin, stretch, grid) >> 16
     least = (header.largest - one_code) * header.is_uniform
     most = jnp.clip(header.largest + one_code, lowest, _BF16_LARGEST)
-    return least, most
+    return least << 16, most << 16
 
 
 def _magnitude_bits(
-    code: Int[Array, "*shape"], exponent: Int[Array, "..."], stretch: Int[Array, "..."], grid: _Grid
+    code: Int[Array, "*shape"], origin: Int[Array, "..."], stretch: Int[Array, "..."], grid: _Grid
 ) -> Int[Array, "*shape"]:
-    """Returns the bits of the bfloat16 value that each code from `FIRST_CODE` up stands for.
-
-    Nothing here overflows 16 bits, in which a CPU decodes twice as many elements at once.
-    """
+    """Returns the bits of the float32 value that each code from `FIRST_CODE` up stands for."""
     top = grid.exponent_code
-    fine, medium, coarse = (jnp.clip(code, top - codes, top) for codes in grid.codes_down[:3])
     # Each term halves the distance between codes, from the exponent down to a zone's end.
-    position = 8 * code - 4 * coarse - 2 * medium - fine  # in eighths of an octave
-    origin = 8 * exponent - (top << stretch)
-    # bfloat16 has 16 values in each eighth of an octave.
+    finer = sum(2**i * jnp.maximum(code, top - grid.codes_down[i]) for i in range(3))
+    position = 8 * code - jnp.minimum(finer, 7 * top)  # in eighths of an octave
     eighths = jnp.clip(origin + (position << stretch), 8, _BF16_LARGEST // 16)
-    return eighths * 16
+    return eighths * (_OCTAVE // 8)
 
 
 def _grid_of(codes: Codes) -> _Grid:

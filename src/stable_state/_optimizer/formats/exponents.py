@@ -41,11 +41,11 @@ from .eight_bit import (
     HeaderFields,
     ShardAxes,
     exponent_above,
-    largest_code,
     largest_value,
     max_over_shards,
 )
 from .fields import Place
+from .largest import largest_code
 from .rounding import mix
 from .small_arrays import map_small_arrays
 

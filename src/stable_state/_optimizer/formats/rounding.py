@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Float32, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, BFloat16, Float, Float32, PyTree, UInt32
 
 from ..._core.casting.leaves import convert
 from ..._core.compat import Axes, to_memory_space
@@ -75,7 +75,8 @@ def noise_from(params: PyTree) -> Noise:
 
     With a fixed seed, a program that calls `init` in every round would round each weight the same
     way in every round, and the errors would add up. This seed is still reproducible. It is a sum
-    of integers, because a sum of floats would depend on how the arrays are sharded.
+    of integers, because a sum of floats would depend on how the arrays are sharded. A sample of the
+    arrays would compile faster, but those might be the ones that a program never trains.
 
     In `shard_map` nothing is communicated, since each device may have a run of its own. If some
     arrays are replicated, only those count, because their replicas need the same noise.
@@ -104,15 +105,19 @@ def _devices_of(leaf: Leaf) -> Hashable:
 
 @jax.jit
 def _checksum(arrays: list[Array]) -> UInt32[Array, ""]:
-    total = jnp.zeros((), jnp.uint32)
+    total = jnp.asarray(_GOLDEN)
     for x in arrays:
         if type_of(x).memory_space != "device":
             x = to_memory_space(x, "device")
         value = jnp.real(unmarked(lax.stop_gradient(x))).astype(jnp.float32)
-        bits = lax.bitcast_convert_type(value, jnp.uint32)
         # Each sum starts from the last, or the CPU would hold the hashes of all arrays at once.
-        total = jnp.sum(mix(bits + _indices(x.shape) + total), dtype=jnp.uint32) + total
-    return total
+        bits = lax.bitcast_convert_type(value, jnp.uint32) + total
+        if x.ndim:
+            bits += lax.broadcasted_iota(jnp.uint32, x.shape, 0)
+        # This hash is short, since every leaf adds it to the program. It only has to be nonlinear,
+        # so that a weight that rose does not cancel one that fell.
+        total += jnp.sum(bits * (bits >> 16), dtype=jnp.uint32)
+    return mix(total)
 
 
 def common_varying_axes(arrays: Sequence[Leaf]) -> Axes:
@@ -147,7 +152,7 @@ def _stacked_streams(noise: Noise, numbers: UInt32[Array, " leaves"]) -> UInt32[
 
 
 def random_bits(x: Float32[Array, "*shape"], stream: Stream) -> UInt32[Array, "*shape"]:
-    """Returns 16 random bits for each element of `x`."""
+    """Returns 32 random bits for each element of `x`. The upper ones are the most random."""
     offset, salt = jnp.unstack(lax.optimization_barrier(stream))
     counter = _indices(x.shape) + offset
     if type_of(x).varying:
@@ -155,12 +160,12 @@ def random_bits(x: Float32[Array, "*shape"], stream: Stream) -> UInt32[Array, "*
         # device's index, it keeps equal replicas equal. Its lower half is left out, so that
         # replicas whose gradients differ by a ULP still get the same noise.
         counter ^= mix(lax.bitcast_convert_type(x, jnp.uint32) & _UPPER_HALF)
-    return mix(counter, salt) >> 16
+    return _nearly_mixed(counter, salt)
 
 
 def uniform(x: Float32[Array, "*shape"], stream: Stream) -> Float32[Array, "*shape"]:
     """Returns a random number in [0, 1) for each element of `x`."""
-    return random_bits(x, stream).astype(jnp.int32).astype(jnp.float32) * 2.0**-16
+    return (random_bits(x, stream) >> 16).astype(jnp.int32).astype(jnp.float32) * 2.0**-16
 
 
 def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
@@ -181,9 +186,13 @@ def _indices(shape: tuple[int, ...]) -> UInt32[Array, "..."]:
 
 def mix(x: UInt32[Array, "..."], salt: ArrayLike = _GOLDEN) -> UInt32[Array, "..."]:
     """This is MurmurHash3's finalizer. The salt keeps streams from being shifts of each other."""
-    x = (x ^ (x >> 16)) * _u32(0x85EBCA6B)
-    x = (x ^ (x >> 13) ^ salt) * _u32(0xC2B2AE35)
+    x = _nearly_mixed(x, salt)
     return x ^ (x >> 16)
+
+
+def _nearly_mixed(x: UInt32[Array, "..."], salt: ArrayLike) -> UInt32[Array, "..."]:
+    x = (x ^ (x >> 16)) * _u32(0x85EBCA6B)
+    return (x ^ (x >> 13) ^ salt) * _u32(0xC2B2AE35)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -216,6 +225,12 @@ def nearest(x: Floats, dtype: DType) -> Floats:
         return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
     spacing = ulp(x, dtype)  # `reduce_precision` would flush float16's subnormals to zero.
     return jnp.round(x / spacing) * spacing
+
+
+def truncated(x: Floats) -> BFloat16[Array, "*shape"]:
+    """Returns the upper half of the bits of `x`. On a CPU that is faster than a cast."""
+    upper = (lax.bitcast_convert_type(unmarked(x), jnp.uint32) >> 16).astype(jnp.uint16)
+    return marked_like(lax.bitcast_convert_type(upper, BFLOAT16), x)
 
 
 def ulp(x: Floats, dtype: DType) -> Floats:
@@ -258,7 +273,7 @@ def marked_like(x: Array, like: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _round(x: Floats, stream: Stream, dtype: DType) -> Float[Array, "*shape"]:
     if dtype == BFLOAT16:
-        return lax.bitcast_convert_type((_noisy_bits(x, stream) >> 16).astype(jnp.uint16), dtype)
+        return truncated(lax.bitcast_convert_type(_noisy_bits(x, stream), jnp.float32))
     return stochastic(x, stream, dtype).astype(dtype)
 
 
@@ -276,4 +291,4 @@ def _noisy_bits(x: Floats, stream: Stream) -> Array:
     # The largest values get no noise, which could carry them to infinity. A NaN gets a mantissa
     # bit that survives the truncation.
     special = jnp.where(magnitude > _INFINITY, bits | _QUIET, bits)
-    return jnp.where(magnitude < _LARGEST_BF16, bits + random_bits(x, stream), special)
+    return jnp.where(magnitude < _LARGEST_BF16, bits + (random_bits(x, stream) >> 16), special)

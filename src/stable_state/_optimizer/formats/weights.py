@@ -100,9 +100,13 @@ def _stored_value(weight: Weight) -> Floats:
     """Returns the weight in float32.
 
     If the weight was cast from float32 in the same `jit`, XLA's GPU backend drops both casts. So
-    it is rounded once more, in a way that XLA keeps: https://github.com/openxla/xla/issues/41605.
+    it is widened in a way that XLA keeps: https://github.com/openxla/xla/issues/41605.
     """
-    return nearest(jax.lax.stop_gradient(weight).astype(FLOAT32), weight.dtype)
+    weight = jax.lax.stop_gradient(weight)
+    if weight.dtype == BFLOAT16:
+        bits = jax.lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.uint32)
+        return jax.lax.bitcast_convert_type(bits << 16, FLOAT32)
+    return nearest(weight.astype(FLOAT32), weight.dtype)
 
 
 def convert_residual(residual: Residual, dtype: DType) -> Residual:
