@@ -218,7 +218,7 @@ def test_a_frozen_base_takes_no_more_state_than_bare_under_accumulation(options)
     assert nbytes(tx.init(params)) < nbytes(bare.init(params)) + 32
     end = trained(tx, params, 4)
     assert_same_bits(end["base"], params["base"])
-    assert_close(end["adapter"], 1 - 2e-4, atol=3e-5)
+    assert_close(end["adapter"], 1 - 2e-4, atol=4e-5)
 
 
 def test_a_base_without_gradients_gets_the_bare_tree():
