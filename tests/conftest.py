@@ -17,6 +17,9 @@ QUICK_FLAGS = [
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
+# The tests need four devices and a CPU's plans, so they leave a GPU alone, in subprocesses too.
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(

@@ -1,5 +1,6 @@
 """`memory(on=...)` tells the truth about any step."""
 
+import functools
 import inspect
 
 import equinox as eqx
@@ -12,18 +13,15 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxlib import xla_client
 from plans import GB, plan, shaped
 from support import EIGHT_BIT, bf16, f32, mesh_of
 
 import stable_state as ss
 
-FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
+DEPRECATED = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 halve = lambda w: w / 2
-
-
-@pytest.fixture(autouse=True)
-def default_fraction(monkeypatch):
-    monkeypatch.delenv(FRACTION, raising=False)
 
 
 def line_of(function, text):
@@ -78,7 +76,7 @@ def test_a_file_name_and_a_source_line_stay_text(tmp_path):
 def test_it_fits_only_in_what_jax_may_allocate(card, size, fraction, monkeypatch):
     judge = lambda: plan(halve, shaped(size * 5000, 100_000), on=card)
     memory = judge()
-    assert memory.fits is False and f"It fits with {FRACTION}={fraction:.2f}" in str(memory)
+    assert memory.fits is False and f"This plan needs {FRACTION}={fraction:.2f}" in str(memory)
     monkeypatch.setenv(FRACTION, str(fraction))
     roomy = judge()
     assert roomy.fits and roomy.capacity - roomy.peak >= roomy.margin > 1.6 * GB
@@ -88,11 +86,51 @@ def test_it_fits_only_in_what_jax_may_allocate(card, size, fraction, monkeypatch
 
 def test_other_fractions(monkeypatch):
     assert "No higher fraction would do" in str(plan(halve, shaped(422_000, 100_000)))
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", ".5")
-    assert "with XLA_CLIENT_MEM_FRACTION=0.61" in str(plan(halve, shaped(250_000, 100_000)))
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "most")
-    with pytest.raises(ValueError, match="XLA_CLIENT_MEM_FRACTION must be"):
+    monkeypatch.setenv(DEPRECATED, ".5")  # JAX would refuse the new name beside it.
+    assert f"needs {DEPRECATED}=0.61. Set that and plan again" in str(
+        plan(halve, shaped(250_000, 100_000))
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "kind"),
+    [(FRACTION, "most", "number"), ("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "99.5", "integer")],
+)
+def test_a_limit_that_xla_cannot_read(variable, text, kind, monkeypatch):
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(ValueError, match=f"{variable} must be a positive {kind}"):
         plan(halve, shaped(2))
+
+
+def test_the_compiler_rematerializes_for_the_real_limit(monkeypatch):
+    def loss(layers, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), layers, x).astype(f32).var()
+
+    step = lambda layers, x: jax.tree.map(jnp.subtract, layers, jax.grad(loss)(layers, x))
+    peaks = []
+    for fraction in "0.7", "0.8", "0.96":
+        monkeypatch.setenv(FRACTION, fraction)
+        peaks.append(plan(step, [shaped(1024, 1024)] * 18, shaped(1_800_000, 1024)).peak)
+    assert peaks[0] <= peaks[1] < peaks[2] - 5 * GB
+
+
+def test_the_platform_allocator_has_no_fraction(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+    monkeypatch.setenv(FRACTION, "0.5")
+    assert plan(halve, shaped(400_000, 100_000)).fits
+
+
+@pytest.mark.parametrize(("preallocate", "fits"), [("", True), ("true", True), ("false", False)])
+def test_a_pool_that_grows_to_the_whole_card(preallocate, fits, monkeypatch):
+    """This is the default from JAX 0.12.2 on. Older releases get its options."""
+    options = xla_client.generate_pjrt_gpu_plugin_options
+    growing = lambda: options() | {"memory_fraction_policy": "0.75+"}
+    if jax.__version_info__ < (0, 12, 2):
+        monkeypatch.setattr(xla_client, "generate_pjrt_gpu_plugin_options", growing)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
+    assert plan(halve, shaped(400_000, 100_000)).fits is fits
+    too_large = plan(halve, shaped(415_000, 100_000))
+    assert not too_large.fits and FRACTION not in str(too_large)
 
 
 def test_an_array_that_the_step_closes_over():

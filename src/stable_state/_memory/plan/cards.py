@@ -1,17 +1,10 @@
-"""The GPUs that `memory` can plan for, and how much of a GPU's memory JAX may allocate.
+"""The GPUs that `memory` can plan for.
 
 The figures are those of XLA's own descriptions, in `xla/backends/gpu/target_config/specs/`. The
 H200's memory is the 139.8 GiB that real cards report.
 """
 
-import math
-import os
 from typing import NamedTuple
-
-HOST_LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-_DEFAULT_HOST_LIMIT = 64  # in GiB, whatever the variable's name says
-_DEFAULT_FRACTION = 0.75
-_FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 class Card(NamedTuple):
@@ -63,18 +56,12 @@ CARDS = {
         1.98,
         228 << 10,
     ),
-    "H200": Card(
-        "NVIDIA H200 141GB HBM3e",
-        9,
-        150_109_880_320,
-        4_800_000_000_000,
-        50 << 20,
-        132,
-        128,
-        1.98,
-        228 << 10,
-    ),
 }
+CARDS["H200"] = CARDS["H100"]._replace(
+    description="NVIDIA H200 141GB HBM3e",
+    device_memory_size=150_109_880_320,
+    memory_bandwidth=4_800_000_000_000,
+)
 _COMMON = {
     "shared_memory_per_block": 48 << 10,
     "registers_per_core_limit": 1 << 16,
@@ -86,28 +73,3 @@ _COMMON = {
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
 }
-
-
-def fraction_variable() -> str:
-    """Returns the name of the variable to set. JAX reads either of two, and refuses both."""
-    return next((name for name in _FRACTION_VARIABLES if os.getenv(name)), _FRACTION_VARIABLES[1])
-
-
-def memory_fraction() -> float:
-    return min(_positive_number(fraction_variable(), _DEFAULT_FRACTION), 1)
-
-
-def host_limit() -> int:
-    """Returns the bytes of pinned host memory that XLA's GPU client may allocate."""
-    return int(_positive_number(HOST_LIMIT_VARIABLE, _DEFAULT_HOST_LIMIT) * 2**30)
-
-
-def _positive_number(variable: str, default: float) -> float:
-    text = os.getenv(variable)
-    try:
-        number = float(text or default)
-    except ValueError:
-        number = 0
-    if not 0 < number < math.inf:
-        raise ValueError(f"{variable} must be a positive number, such as {default}, not {text!r}")
-    return number

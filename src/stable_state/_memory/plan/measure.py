@@ -23,8 +23,9 @@ from ..._optimizer.formats.fields import NESTING, Place
 from ..._optimizer.formats.states import Wrapper
 from .absent import QUICKLY, load_plugin, lowered_for
 from .buffers import live_at_peak
-from .cards import CARDS, host_limit, memory_fraction
+from .cards import CARDS
 from .flat_step import FlatStep
+from .limits import as_the_compiler_sees, capacity_of, host_limit, pool_fraction
 from .report import Memory, worth_listing
 
 # An argument is pointed out if donating it would save this share of the peak.
@@ -90,7 +91,7 @@ def memory(
         if on is None:
             compiled = flat.jitted.lower(*flat.arrays).compile(options)
         else:
-            compiled = lowered_for(CARDS[on], flat).compile(QUICKLY | options)
+            compiled = lowered_for(as_the_compiler_sees(CARDS[on]), flat).compile(QUICKLY | options)
         buffers = live_at_peak(Path(folder))
 
     plan: Any = compiled.memory_analysis()
@@ -108,7 +109,7 @@ def memory(
     new_outputs = plan.output_size_in_bytes - plan.alias_size_in_bytes
     peak = plan.argument_size_in_bytes + flat.constants + plan.temp_size_in_bytes + new_outputs
     host_outputs = plan.host_output_size_in_bytes - plan.host_alias_size_in_bytes
-    capacity, card = _limits(shardings) if on is None else _limits_of_card(on)
+    capacity, card = _limits(shardings, on)
     return Memory(
         peak=peak,
         arguments=plan.argument_size_in_bytes,
@@ -193,14 +194,14 @@ def _replaceable(
     return found
 
 
-def _limits(shardings: Sequence[Sharding | None]) -> tuple[int | None, int | None]:
+def _limits(shardings: Sequence[Sharding | None], on: str | None) -> tuple[int | None, int | None]:
     """Returns what JAX may allocate on the step's devices, and a GPU's whole memory."""
+    if on is not None:
+        return capacity_of(CARDS[on].device_memory_size), CARDS[on].device_memory_size
     devices = [device for each in shardings if each for device in each.addressable_devices]
     device = (devices or jax.local_devices())[0]
     limit = (device.memory_stats() or {}).get("bytes_limit")  # A CPU reports none.
-    return limit, round(limit / memory_fraction()) if limit and device.platform == "gpu" else None
-
-
-def _limits_of_card(name: str) -> tuple[int, int]:
-    size = CARDS[name].device_memory_size
-    return int(memory_fraction() * size), size
+    if not limit or device.platform != "gpu":
+        return limit, None
+    card = round(limit / (pool_fraction() or 1))
+    return capacity_of(card), card

@@ -9,13 +9,12 @@ import jax
 from ..._core.messages.formatting import html_table, shorten, spell_bytes
 from ..._core.messages.sites import Line
 from .buffers import Buffers
-from .cards import HOST_LIMIT_VARIABLE, fraction_variable
+from .limits import HIGHEST_FRACTION, HOST_LIMIT_VARIABLE, fraction_variable
 
 _LEAST_SHARE = 0.01  # of the peak. Smaller rows are folded into one.
 _MOST_BUFFER_ROWS = 8
 # A real GPU may choose cuBLAS kernels, which need a workspace, and its free memory is fragmented.
 _MARGIN = 0.02  # of the card
-_HIGHEST_FRACTION = 0.98  # The CUDA context and the kernels need the rest.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,7 +34,7 @@ class Memory:
             `.called_from`. It is empty if this release of XLA does not report them.
         not_donated: The large arguments that an output could replace, if they were donated.
         capacity: What JAX may allocate on the device, if that is known. On a GPU it is 75% of the
-            card, or what `XLA_PYTHON_CLIENT_MEM_FRACTION` says.
+            card, or what `XLA_CLIENT_MEM_FRACTION` says. If JAX's pool may grow, it is 98%.
         card: The whole memory of the GPU, if the device is one.
         host_capacity: The pinned host memory that XLA may allocate beside a GPU. It is 64 GiB, or
             what `XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB` says.
@@ -133,10 +132,13 @@ class Memory:
             return [f"{verdict}."]
         verdict += f", the {self.capacity / self.card:.0%} of this GPU that JAX may allocate."
         fraction = math.ceil(100 * needed / self.card) / 100
-        if needed > self.capacity and fraction > _HIGHEST_FRACTION:
+        if needed > self.capacity and fraction > HIGHEST_FRACTION:
             verdict += " No higher fraction would do."
         elif needed > self.capacity:
-            verdict += f" It fits with {fraction_variable()}={fraction:.2f}."
+            verdict += (
+                f" This plan needs {fraction_variable()}={fraction:.2f}. Set that and plan again, "
+                "since XLA recomputes less when it has more room."
+            )
         margin = spell_bytes(self.margin)
         return [verdict, f"That counts a margin of {margin} for workspaces and fragmentation."]
 
