@@ -38,6 +38,12 @@ def assert_alike(ends, start, most_error):
     assert np.linalg.norm(ends[0] - ends[1]) < most_error * np.linalg.norm(ends[1] - start)
 
 
+def test_the_benchmark_trains(capsys):
+    setting = qwen["Setting"](ss.stabilize(CLIPPED, state_dtype="8bit"))
+    losses = qwen["train"](setting, steps=8, length=8, **TINY)
+    assert losses[-1] < 0.5 * losses[0] and "tokens a second" in capsys.readouterr().out
+
+
 def test_the_benchmark_plans_the_recipe_of_the_manual():
     source = inspect.getsource(qwen["Fusing"].jit_train_and_eval_step)
     assert source in (ROOT / "docs/integrations.md").read_text()
@@ -62,7 +68,7 @@ def test_the_recipe_trains_to_the_stock_trainers_weights(options, dtype, is_tied
 def test_the_recipe_is_fused_and_holds_no_copy_of_the_model():
     config = TrainingConfig(eval_every_n_steps=100)
     trainers = [kind(model_of(), CLIPPED, config) for kind in (recipe["FusedTrainer"], PeftTrainer)]
-    fused, stock = plans = [ss.memory(t.jit_train_and_eval_step()[0], BATCH) for t in trainers]
+    fused, stock = plans = [ss.memory(qwen["step_of"](t), BATCH) for t in trainers]
     assert "rewrote this step" in fused.fusing[0]
     assert (fused.not_donated, stock.not_donated) == ((), ("model",))
     new_outputs = [plan.peak - plan.arguments - plan.constants - plan.temporary for plan in plans]
