@@ -144,6 +144,7 @@ REDUCTIONS = {
     "reduce_sum": Reduction(jnp.add, lambda _: 0),
     "reduce_prod": Reduction(jnp.multiply, lambda _: 1),
     "reduce_max": Reduction(jnp.maximum, lambda dtype: _limit(dtype, -1)),
+    "largest_code": Reduction(jnp.maximum, lambda _: 0),
     "reduce_min": Reduction(jnp.minimum, lambda dtype: _limit(dtype, 1)),
     "reduce_and": Reduction(lax.bitwise_and, lambda dtype: ~jnp.zeros((), dtype)),
     "reduce_or": Reduction(lax.bitwise_or, lambda _: 0),
@@ -292,7 +293,7 @@ RULES: dict[str, Rule] = {
     "round": Rule(_elementwise, "rounding_method"),
     **_alike("pmax pmin psum psum_invariant", Rule(_removing("axes"), "axes axis_index_groups")),
     **_alike(
-        "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum",
+        "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum largest_code",
         Rule(_reduce, "axes out_sharding"),
     ),
     "broadcast_in_dim": Rule(_broadcast, "shape broadcast_dimensions sharding", "shape"),

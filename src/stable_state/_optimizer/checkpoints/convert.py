@@ -23,12 +23,12 @@ from ..formats.states import Wrapper, is_wrapper, residuals_of, wrappers_in
 from ..formats.storage import (
     Stored,
     array_of,
+    decode_to_bfloat16,
     encode_like,
     format_of,
     is_coded,
     is_stored_leaf,
     unwrap,
-    values_of,
     without_wrappers,
     wrap,
 )
@@ -134,7 +134,7 @@ def _leaf_like(saved: Stored, slot: Stored, place: Place, stream: Stream | None)
     """Stores one leaf in the format of `slot`. With no stream, `cast_like` will do that."""
     if is_coded(saved) and is_coded(slot) and saved.codes.dtype == slot.codes.dtype:
         return saved
-    value = values_of(saved)
+    value = decode_to_bfloat16(saved)
     if not is_coded(slot) and jnp.issubdtype(slot.dtype, jax.dtypes.prng_key):
         if dtype_of(value) != jnp.uint32:
             return value

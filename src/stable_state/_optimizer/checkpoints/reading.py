@@ -24,7 +24,7 @@ from ..formats.rounding import (
     streams,
 )
 from ..formats.states import residuals_of, wrappers_in
-from ..formats.storage import Stored, format_of, is_coded, values_of, without_wrappers
+from ..formats.storage import Stored, decode_to_bfloat16, format_of, is_coded, without_wrappers
 from ..formats.weights import with_residuals
 from .saved import inner_with, is_saved_wrapper, refuse_unknown_order, with_wrappers
 
@@ -60,7 +60,7 @@ def plain_state(state: PyTree) -> PyTree:
         return trace(plain_state, state).result
 
     def decode(leaf: Stored) -> PyTree:
-        return leaf if format_of(leaf) == "wide" else jnp.asarray(values_of(leaf), FLOAT32)
+        return leaf if format_of(leaf) == "wide" else jnp.asarray(decode_to_bfloat16(leaf), FLOAT32)
 
     def opened(node: PyTree) -> PyTree:
         if not is_saved_wrapper(node):

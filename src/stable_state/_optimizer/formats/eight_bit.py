@@ -54,6 +54,7 @@ from jax import lax
 from jaxtyping import (
     Array,
     ArrayLike,
+    BFloat16,
     Bool,
     Float,
     Float32,
@@ -87,9 +88,9 @@ BF16_OCTAVE = 1 << 7  # in the bits of a bfloat16
 _NAN_CODE = 1
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
-_NAN = 0x7FC00000
 _OCTAVE = 1 << 23  # in the bits of a float32
 _BF16_LARGEST = 0x7F7F
+_BF16_NAN = 0x7FC0
 
 
 class HeaderFields(NamedTuple):
@@ -126,8 +127,8 @@ class Coded(NamedTuple):
 class _Scale(NamedTuple):
     """The grid of the stored codes, the magnitudes that they may have, and the next grid.
 
-    Magnitudes are the bits of a float32. Each field is ready for use, since any arithmetic on it
-    would be a kernel of its own on a GPU, for every array.
+    Each field is ready for use, since on a GPU any arithmetic on it would be a kernel of its own,
+    for every array.
     """
 
     origin: Array
@@ -293,8 +294,8 @@ def encode_afresh(
 
 
 @jax.jit
-def decode(coded: Coded) -> Float32[Array, "*shape"]:
-    """Returns the stored values. Every point of the grid is a value of bfloat16 too."""
+def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
+    """Returns the stored values. bfloat16 holds every point of the grid exactly."""
     codes = unmarked(coded.codes)
     code = codes.astype(jnp.int32)
     size = abs(code)
@@ -305,11 +306,11 @@ def decode(coded: Coded) -> Float32[Array, "*shape"]:
     agrees = bits <= most
     if grid is _UNSIGNED:  # Only these start from a constant other than zero, as in Adagrad.
         agrees &= bits >= least
-    bits = jnp.where(agrees, bits, _NAN)
-    # Without its sign, this multiple of the code is the bits of zero, NaN or infinity.
-    bits = jnp.where(size < FIRST_CODE, size * -(1 << 22), bits) & _MAGNITUDE
-    value = lax.bitcast_convert_type(bits | (code & ~_MAGNITUDE), jnp.float32)
-    return marked_like(value, coded.codes)
+    bits = jnp.where(agrees, bits, _BF16_NAN)
+    # Without its sign, -64 times the code is the bits of zero, NaN or infinity.
+    bits = jnp.where(size < FIRST_CODE, -64 * size, bits) & 0x7FFF
+    signed = (bits | (code & -0x8000)).astype(jnp.int16)
+    return marked_like(lax.bitcast_convert_type(signed, jnp.bfloat16), coded.codes)
 
 
 @jax.jit
@@ -324,7 +325,7 @@ def largest_value(
     """Returns the bfloat16 bits of an array's largest code, or 0 if that is not a finite number."""
     if_signed = _magnitude_bits(code, *_SIGNED.origin(exponent), _SIGNED)
     if_unsigned = _magnitude_bits(code, *_UNSIGNED.origin(exponent), _UNSIGNED)
-    return jnp.where(code < FIRST_CODE, 0, jnp.where(signed, if_signed, if_unsigned) >> 16)
+    return jnp.where(code < FIRST_CODE, 0, jnp.where(signed, if_signed, if_unsigned))
 
 
 def exponent_above(bfloat16_bits: Int32[Array, "..."]) -> Int32[Array, "..."]:
@@ -337,7 +338,7 @@ def max_over_shards(x: Array, axes: ShardAxes) -> Array:
 
 
 def _allowed_bits(header: HeaderFields, grid: _Grid) -> tuple[Array, Array]:
-    """Returns the range of magnitudes that agree with a header, as bits of a float32.
+    """Returns the range of magnitudes that agree with a header, as bits of a bfloat16.
 
     It has room for one more code at each end. XLA may compute the codes twice, once to store them
     and once to find their maximum, and the two can differ where a value is about to round up.
@@ -345,22 +346,22 @@ def _allowed_bits(header: HeaderFields, grid: _Grid) -> tuple[Array, Array]:
     origin, stretch = grid.origin(header.exponent)
     # An array whose codes are all equal has a fitted exponent, so they lie in the fine zone.
     one_code = jnp.where(header.is_uniform, BF16_OCTAVE // 8, BF16_OCTAVE << stretch)
-    lowest = _magnitude_bits(jnp.full_like(stretch, FIRST_CODE), origin, stretch, grid) >> 16
+    lowest = _magnitude_bits(jnp.full_like(stretch, FIRST_CODE), origin, stretch, grid)
     least = (header.largest - one_code) * header.is_uniform
     most = jnp.clip(header.largest + one_code, lowest, _BF16_LARGEST)
-    return least << 16, most << 16
+    return least, most
 
 
 def _magnitude_bits(
     code: Int[Array, "*shape"], origin: Int[Array, "..."], stretch: Int[Array, "..."], grid: _Grid
 ) -> Int[Array, "*shape"]:
-    """Returns the bits of the float32 value that each code from `FIRST_CODE` up stands for."""
+    """Returns the bits of the bfloat16 value that each code from `FIRST_CODE` up stands for."""
     top = grid.exponent_code
     # Each term halves the distance between codes, from the exponent down to a zone's end.
     finer = sum(2**i * jnp.maximum(code, top - grid.codes_down[i]) for i in range(3))
     position = 8 * code - jnp.minimum(finer, 7 * top)  # in eighths of an octave
     eighths = jnp.clip(origin + (position << stretch), 8, _BF16_LARGEST // 16)
-    return eighths * (_OCTAVE // 8)
+    return eighths * (BF16_OCTAVE // 8)
 
 
 def _grid_of(codes: Codes) -> _Grid:

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, BFloat16, Float, Float32, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Float, Float32, PyTree, UInt32
 
 from ..._core.casting.leaves import convert
 from ..._core.compat import Axes, to_memory_space
@@ -227,12 +227,6 @@ def nearest(x: Floats, dtype: DType) -> Floats:
     return jnp.round(x / spacing) * spacing
 
 
-def truncated(x: Floats) -> BFloat16[Array, "*shape"]:
-    """Returns the upper half of the bits of `x`. On a CPU that is faster than a cast."""
-    upper = (lax.bitcast_convert_type(unmarked(x), jnp.uint32) >> 16).astype(jnp.uint16)
-    return marked_like(lax.bitcast_convert_type(upper, BFLOAT16), x)
-
-
 def ulp(x: Floats, dtype: DType) -> Floats:
     """Returns the distance between neighbouring values of `dtype` at `x`.
 
@@ -273,7 +267,7 @@ def marked_like(x: Array, like: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _round(x: Floats, stream: Stream, dtype: DType) -> Float[Array, "*shape"]:
     if dtype == BFLOAT16:
-        return truncated(lax.bitcast_convert_type(_noisy_bits(x, stream), jnp.float32))
+        return lax.bitcast_convert_type((_noisy_bits(x, stream) >> 16).astype(jnp.uint16), dtype)
     return stochastic(x, stream, dtype).astype(dtype)
 
 

@@ -62,8 +62,8 @@ def format_of(stored: Stored) -> Format:
     return "bfloat16" if not is_wrapper(stored) and dtype_of(stored) == BFLOAT16 else "wide"
 
 
-def values_of(stored: Stored) -> Leaf:
-    """Decodes codes to float32. An ordinary array is returned as it is."""
+def decode_to_bfloat16(stored: Stored) -> Leaf:
+    """Decodes codes, which bfloat16 holds exactly. An ordinary array is returned as it is."""
     return eight_bit.decode(stored) if is_coded(stored) else stored
 
 

@@ -33,10 +33,9 @@ from jaxtyping import Array, Float, PyTree
 
 from ..._core.compat import PyTreeDef, any_staged
 from ..._core.pytrees.paths import by_ending, by_names, names_of
-from ..._core.pytrees.types import FLOAT32, Kind, Leaf, type_of
+from ..._core.pytrees.types import BFLOAT16, Kind, Leaf, type_of
 from ..formats.primitives import cpu_primitive
-from ..formats.rounding import truncated
-from ..formats.storage import Stored, array_of, is_coded, is_stored_leaf, values_of
+from ..formats.storage import Stored, array_of, decode_to_bfloat16, is_coded, is_stored_leaf
 
 _SMALLEST = 1 << 16  # For an array with fewer elements, a copy is cheaper than a `cond`.
 
@@ -46,7 +45,7 @@ Token = Float[Array, ""]  # It always equals 1, but XLA does not know that.
 def one_parameter_at_a_time(
     stored: PyTree, weights: PyTree, grads: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """Returns `stored` and `weights` with the same values. Large codes come back as float32."""
+    """Returns `stored` and `weights` with the same values. Large codes come back as bfloat16."""
     trees = stored, weights
     if not any_staged(jax.tree.leaves((trees, grads))):
         return trees
@@ -91,7 +90,7 @@ def read_each_alone(*operands: Array, structure: PyTreeDef) -> list[Array]:
 
 def _read_in_any_order(*operands: Array, structure: PyTreeDef) -> list[Array]:
     groups = structure.unflatten(operands)
-    return [values_of(leaf) for leaves, _ in groups for leaf in leaves]
+    return [decode_to_bfloat16(leaf) for leaves, _ in groups for leaf in leaves]
 
 
 def _read_in_order(*operands: Array, structure: PyTreeDef) -> list[Array]:
@@ -111,14 +110,11 @@ def _read_after(
     # XLA can fuse neither of these steps, so they delay the next parameter's `cond` until the
     # work on this parameter is done.
     token = token / jnp.sqrt(token)
-    token = jax.lax.cond(token > 0, lambda token: token / token, jnp.negative, token)
-    pairs = zip(leaves, copies, strict=True)
-    return [copy.astype(FLOAT32) if is_coded(leaf) else copy for leaf, copy in pairs], token
+    return copies, jax.lax.cond(token > 0, lambda token: token / token, jnp.negative, token)
 
 
 def _read(leaves: list[Stored], _: Array | None, token: Token) -> tuple[list[Array], Token]:
-    """Decoded values are copied as bfloat16, which holds them exactly in half the memory."""
-    return [truncated(values_of(x)) if is_coded(x) else x for x in leaves], token / token
+    return [decode_to_bfloat16(leaf) for leaf in leaves], token / token
 
 
 def _never_runs(
@@ -150,7 +146,7 @@ def _is_large_and_narrow(leaf: Stored) -> bool:
 
 def _output_types(*operands: ShapedArray, structure: PyTreeDef) -> list[ShapedArray]:
     return [
-        array_of(leaf).update(dtype=FLOAT32) if is_coded(leaf) else leaf
+        array_of(leaf).update(dtype=BFLOAT16) if is_coded(leaf) else leaf
         for leaves, _ in structure.unflatten(operands)
         for leaf in leaves
     ]
@@ -166,7 +162,7 @@ def _batched(
     for leaf in (leaf for leaves, _ in positions for leaf in leaves):
         stored, own_axes = (jax.tree.map(x.__getitem__, leaf) for x in (operands, axes))
         is_batched = bool(jax.tree.leaves(own_axes))
-        read = jax.vmap(values_of, (own_axes,)) if is_batched else values_of
+        read = jax.vmap(decode_to_bfloat16, (own_axes,)) if is_batched else decode_to_bfloat16
         copies.append(read(stored))
         copy_axes.append(0 if is_batched else None)
     return copies, copy_axes
