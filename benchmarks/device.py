@@ -3,7 +3,9 @@
     python benchmarks/device.py
 
 It needs only the library, and exits with 1 if a value is wrong. The timed model is large on a GPU
-or TPU, where it takes up to 10 GB, and tiny on a CPU.
+or TPU, where it takes up to 10 GB, and tiny on a CPU. The update alone is timed too, beside
+the peers in `update.py` that are installed. For those in PyTorch to find room beside JAX, set
+XLA_CLIENT_MEM_FRACTION=0.5.
 """
 
 import statistics
@@ -14,6 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+import update
 
 import stable_state as ss
 
@@ -156,7 +159,9 @@ def main():
     device = jax.devices()[0]
     print(f"{device.device_kind}, jax {jax.__version__}, optax {optax.__version__}")
     is_right = check_values()
-    print_costs(SMALL if device.platform == "cpu" else LARGE)
+    size = SMALL if device.platform == "cpu" else LARGE
+    print_costs(size)
+    update.print_times(update.transformer_shapes(size.layers // 2, size.width))
     return is_right
 
 

@@ -125,6 +125,17 @@ def watched_step():
     return race([rivals[0], None, rivals[1]], rounds=100, repeats=30)
 
 
+def passing_assertion():
+    """The baseline traces the step, which is the least that any check of its types must do."""
+    carry = leaves(100)
+
+    def rival(check):
+        return lambda: bool(check(lambda carry: jax.tree.map(jnp.sin, carry), carry))
+
+    checks = jax.eval_shape, None, ss.testing.assert_carry_invariant
+    return race([check and partial(rival, check) for check in checks], rounds=30)
+
+
 def entering_stabilize_loops():
     """Entering and leaving an empty block, with Flax and all that it imports loaded."""
     import flax.linen
@@ -170,6 +181,7 @@ OVERHEAD = {
     "Eager `update`, 30 bf16 leaves": partial(eager_update, bf16),
     "Repeated eager `scan` call": eager_scan,
     "A step of 100 leaves under `watch`": watched_step,
+    "`assert_carry_invariant`, on a step of 100 leaves that passes": passing_assertion,
     "Entering `stabilize_loops`, with Flax loaded": entering_stabilize_loops,
     "First three jitted L-BFGS steps": first_lbfgs_steps,
 }

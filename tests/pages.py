@@ -16,12 +16,12 @@ LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
-def run_page(page, section=None):
+def run_page(page, section=None, **imported):
     """Returns the names that the page defines, or one section of it."""
     sections = (ROOT / page).read_text().split("\n## ")
     title = lambda text: text.partition("\n")[0]
     chosen = [s for s in sections if (title(s) == section if section else title(s) not in TRAINERS)]
-    blocks, namespace = BLOCK.findall("\n".join(chosen)), {}
+    blocks, namespace = BLOCK.findall("\n".join(chosen)), imported
     assert blocks
     for code, want in blocks:
         linecache.cache["train.py"] = len(code), None, code.splitlines(keepends=True), "train.py"

@@ -59,12 +59,15 @@ def anchors(path):
 
 @pytest.mark.slow
 def test_the_check_of_a_device(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     device = runpy.run_path(str(ROOT / "benchmarks/device.py"))
     settings = device["SETTINGS"]
     assert device["main"]()
     output = capsys.readouterr().out
     assert output.count(" right") == len(settings) - 1
     assert output.count("not reported") == len(settings)
+    updates = output.partition("One AdamW update")[2]
+    assert len(re.findall(r"\d ms +[\d.]+x", updates)) == len(device["update"].rivals()) >= 5
 
     for name in list(settings)[1:]:
         monkeypatch.delitem(settings, name)

@@ -25,7 +25,7 @@ from ._optimizer.grad import grad, value_and_grad
 from ._optimizer.grad_from_state import value_and_grad_from_state
 from ._optimizer.stabilize import stabilize
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 __all__ = [
     "Audit",

@@ -8,6 +8,7 @@ from models import X
 from support import assert_close, operations, types
 
 import stable_state as ss
+from stable_state._memory.fuse.decision import decisions_in
 
 ADAM = optax.adamw(1e-2, eps=1e-4)
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), ADAM)
@@ -60,9 +61,11 @@ def assert_same_results(got, want, rtol=2e-3, atol=2e-5):
             assert_close(a, b, rtol, atol)
 
 
-def check(model, tx):
+def check(model, tx, outcome="fused"):
     params, loss = model
     step = step_of(tx, loss)
+    program = jax.make_jaxpr(ss.fuse_backward(step))(params, tx.init(params), X)
+    assert [decision.outcome for decision in decisions_in(program.eqns)] == [outcome]
     got, want = (run(f, tx, params) for f in (ss.fuse_backward(step), step))
     assert_same_results(got, want)
     assert_same_steps(params, got[0], want[0])

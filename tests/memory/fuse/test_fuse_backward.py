@@ -233,7 +233,7 @@ def test_scanned_layers_that_cannot_be_fused_are_named_and_not_refused(loss):
     if loss is stacked_in_the_step:
         params = [jax.tree.map(lambda w, i=i: w[i], params) for i in range(3)]
     with pytest.warns(UserWarning, match=r"params(\[0\])?\['w'\]"):
-        check((params, loss), ADAM)
+        check((params, loss), ADAM, "held" if loss is layers_at_each_time else "fused")
 
 
 def test_the_gradient_of_scanned_activations_is_not_taken_for_that_of_weights():

@@ -129,7 +129,7 @@ def test_a_backward_pass_with_a_side_effect_is_not_repeated():
 
 def test_an_operation_on_all_gradients_at_once_is_warned_about():
     with pytest.warns(UserWarning, match=r"(?s)params\['embed'\].*`concatenate` takes them all"):
-        check(listed(), optax.flatten(CLIPPED))
+        check(listed(), optax.flatten(CLIPPED), "held")
 
 
 def test_two_gradients_in_one_step():

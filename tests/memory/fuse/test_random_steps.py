@@ -71,4 +71,6 @@ def test_random_models_and_optimizers(model, optimizer, is_wrapped):
     if model == "axis 1" and optimizer in ("muon", "prodigy"):
         optimizer = "lamb"
     tx = OPTIMIZERS[optimizer]
-    check(MODELS[model](), ss.stabilize(tx) if is_wrapped else tx)
+    waits = optimizer in ("clipped", "skipping", "accumulating", "prodigy")
+    outcome = "no_wait" if model.startswith("listed") and not waits else "fused"
+    check(MODELS[model](), ss.stabilize(tx) if is_wrapped else tx, outcome)
