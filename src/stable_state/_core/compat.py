@@ -186,10 +186,6 @@ def cache_key_setting(name: str) -> Callable[[str], contextlib.AbstractContextMa
     return lambda value: set_xla_metadata(**{name: value})
 
 
-def is_compile_event(event: str) -> bool:
-    return event.endswith("backend_compile_duration")
-
-
 def compiles_other_programs(function_name: str) -> bool:
     """Whether a compile under this frame of JAX is a side effect of calling a jitted function.
 
@@ -217,15 +213,8 @@ PASSING_ON = {"optimization_barrier", "name", "device_put"}
 _LAX_PRIMITIVES = {x for x in vars(jax.lax).values() if isinstance(x, Primitive)}
 # These give zero if all their values are zero.
 KEEP_ZERO = COPIES | {"add", "sub", "neg", "select_n", "transpose", "device_put", "pcast"}
-CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "custom_vjp_call_jaxpr",
-}
 JITS = {"jit", "pjit"}
+CALLS = JITS | {"closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 CHECKPOINTS = {"checkpoint", "remat2", "remat"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # A user asks for a dtype through one of these functions.

@@ -225,10 +225,6 @@ def _as_written(format: str) -> object:
     return format if format == "8bit" else getattr(jnp, format)
 
 
-def _has_half_precision(params: PyTree) -> bool:
-    return any(is_half(dtype_of(leaf)) for leaf in jax.tree.leaves(params))
-
-
 def _names(root: str, paths: Sequence[KeyPath]) -> tuple[str, ...]:
     return tuple(root + keystr(keys) for keys in paths)
 
@@ -238,7 +234,7 @@ def _bytes_by_setting(tx: Optimizer, params: PyTree) -> dict[str, int]:
     made = stabilized(tx)
     inner = made.inner if made else tx
     settings = list(_STATE_SETTINGS)
-    if _has_half_precision(params):
+    if any(is_half(dtype_of(leaf)) for leaf in jax.tree.leaves(params)):
         settings += [state | {"weights": "compensated"} for state in _STATE_SETTINGS]
     optimizers = {"as given": tx} | {spell(each): stabilize(inner, **each) for each in settings}
     sizes = {}

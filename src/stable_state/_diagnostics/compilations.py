@@ -14,11 +14,12 @@ from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._core.casting.placement import Placement, moved, placements
-from .._core.compat import JITS, compiles_other_programs, is_compile_event, source_file_of
+from .._core.compat import JITS, compiles_other_programs, source_file_of
 from .._core.pytrees.diff import Drift, compare, describe
 from .._core.pytrees.partition import partition
 from .._core.pytrees.paths import by_path, with_leaves
 from .._core.pytrees.types import Leaf, is_python_scalar
+from .._core.tracing.modes import holding
 from .._core.tracing.trace import Failure, Trace, abstract, try_trace
 
 T = TypeVar("T")
@@ -32,11 +33,8 @@ def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
     JAX's listeners are global, so a context variable says which call is under way in this thread.
     """
     _subscribe()
-    token = _listeners.set((on_compile, *_listeners.get()))
-    try:
+    with holding(_listeners, (on_compile, *_listeners.get())):
         return call()
-    finally:
-        _listeners.reset(token)
 
 
 _subscription: Callable[[], object] = lambda: None  # noqa: E731
@@ -55,7 +53,7 @@ def _subscribe() -> None:
 
 
 def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
-    if not is_compile_event(event) or not _listeners.get():
+    if not event.endswith("backend_compile_duration") or not _listeners.get():
         return
     listeners = iter(_listeners.get())  # Like the frames, these go from the innermost outwards.
     for frame, _line in traceback.walk_stack(inspect.currentframe()):

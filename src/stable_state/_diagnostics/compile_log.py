@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from .._core.messages.formatting import MOST_LISTED, shorten, site_lines
 from .._core.messages.sites import Line, Site, current_site, is_called_by_us, is_ours
+from .._core.tracing.modes import holding
 
 # These are the messages that the two settings add to JAX's log.
 _OF_THE_SETTINGS = re.compile(
@@ -152,12 +153,10 @@ def _reading(*logs: _Log) -> Iterator[None]:
             if _levels[logger][1] > logging.WARNING:
                 logger.setLevel(logging.WARNING)
         _readers.add(logs[0])
-    token = _logs.set(logs)
     try:
-        with jax.log_compiles(True), jax.explain_cache_misses(True):
+        with holding(_logs, logs), jax.log_compiles(True), jax.explain_cache_misses(True):
             yield
     finally:
-        _logs.reset(token)
         with _changing_loggers:
             _readers.remove(logs[0])
             while _levels and not _readers:

@@ -7,11 +7,11 @@ keeps threads apart.
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
 
 import jax
 
 from .._core.pytrees.types import LeafType
+from .._core.tracing.modes import holding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,26 +32,18 @@ class Unsettled:
     targets: tuple[tuple[int, LeafType], ...]
 
     def __post_init__(self) -> None:
-        requests = _requests.get()
-        if requests is not None:
-            requests.append(self)
+        _requests.get([]).append(self)
 
 
 jax.tree_util.register_dataclass(Unsettled, data_fields=[], meta_fields=["targets"])
 
-_requests = contextvars.ContextVar[list[Unsettled] | None]("restart requests", default=None)
+_requests = contextvars.ContextVar[list[Unsettled]]("restart requests")
 
 
-@contextlib.contextmanager
-def collecting_restarts() -> Iterator[list[Unsettled]]:
+def collecting_restarts() -> contextlib.AbstractContextManager[list[Unsettled]]:
     """Surrounds one call to `lax`, and yields the list of its body's requests."""
-    requests: list[Unsettled] = []
-    token = _requests.set(requests)
-    try:
-        yield requests
-    finally:
-        _requests.reset(token)
+    return holding(_requests, [])
 
 
 def is_restart_requested() -> bool:
-    return bool(_requests.get())
+    return bool(_requests.get([]))

@@ -21,7 +21,7 @@ from .._core.casting.leaves import astype, widen
 from .._core.messages.errors import Replay, warn_precision
 from .._core.messages.formatting import spell_paths
 from .._core.pytrees.paths import by_path, with_leaves
-from .._core.pytrees.types import FLOAT32, Kind, Leaf, aval_of, dtype_of, is_half, kind_of, type_of
+from .._core.pytrees.types import FLOAT32, Kind, aval_of, dtype_of, is_half, kind_of, type_of
 from .._core.tracing.graph import Graph
 from .._core.tracing.program import Program, bodies_of, run, size, traced_like, value_of
 from .._core.tracing.totals import SUMS, totals_in
@@ -108,18 +108,16 @@ def _candidates(packed: PyTree, policy: Policy) -> set[int]:
     """Returns the positions of the leaves that may be totals. Only a trace can tell which are."""
     began_weak = weak_positions(packed)
     leaves = jax.tree.leaves(unpack(packed))
-    halves = {i for i, x in enumerate(leaves) if getattr(x, "shape", None) == () and _is_half(x)}
+    halves = {
+        i for i, x in enumerate(leaves) if getattr(x, "shape", None) == () and is_half(dtype_of(x))
+    }
     halves = set() if policy.on_drift == "cast" else halves
     if compat.jit_is_disabled():  # A user who is debugging expects the body to see no tracers.
-        may_have_totals = any(_is_half(leaves[i]) for i in began_weak)
+        may_have_totals = any(is_half(dtype_of(leaves[i])) for i in began_weak)
     else:  # Unless the loop widens, it leaves it to `lax` to promote an integer to a float.
         kinds = {kind_of(dtype_of(leaves[i])) for i in began_weak}
         may_have_totals = Kind.FLOAT in kinds or (kinds and not policy.widens)
     return halves | began_weak if halves or may_have_totals else set()
-
-
-def _is_half(leaf: Leaf) -> bool:
-    return is_half(dtype_of(leaf))
 
 
 def _positions(

@@ -94,15 +94,13 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
         items, treedef = jax.tree.flatten_with_path(arguments)
         leaves = [leaf for _, leaf in items]
         _warn_of_trained_floats(floats_in_own_modules(arguments), warned)
-        around_jax = []  # The parts of `aux` that JAX cannot return are passed out in this.
 
-        def loss(primals: dict[int, Leaf]) -> tuple[Leaf, list[Array]]:
+        def loss(primals: dict[int, Leaf]) -> tuple[Leaf, Callable[[], PyTree]]:
             filled = treedef.unflatten([primals.get(i, x) for i, x in enumerate(leaves)])
             output = fun(*(filled.get(n, arg) for n, arg in enumerate(args)), **kwargs)
             value, aux = _split(output, has_aux)
             arrays, combine = partition(aux, lambda leaf: isinstance(leaf, jax.Array))
-            around_jax[:] = [combine]
-            return value, arrays
+            return value, jax.tree_util.Partial(combine, arrays)  # JAX can return only arrays.
 
         in_layers = layer_numbers(arguments, even_if_traced=True)
         kinds = {i: kind_of(dtype_of(x)) for i, x in enumerate(leaves) if i not in in_layers}
@@ -113,16 +111,14 @@ def value_and_grad(  # pyright: ignore[reportInconsistentOverload]
             dtype = _float_dtype(trace(loss, primals | lifted).result[0])
             _warn_if_rounded({_name(items[i][0]): x for i, x in lifted.items()}, dtype)
             primals |= recast(lifted, lambda *_: dtype)
-        (value, arrays), result = differentiate(loss)(primals)
+        (value, get_aux), result = differentiate(loss)(primals)
         grads, *logs = result if jax_keywords.get("with_logs") else (result,)
         grads = floats_like(grads, primals)  # A `custom_vjp` may return any dtype.
         trees = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
-        if has_aux:
-            value = value, around_jax[0](arrays)
         gradient = (
             tuple(trees[n] for n in chosen) if isinstance(argnums, Sequence) else trees[chosen[0]]
         )
-        return value, (gradient, *logs) if logs else gradient
+        return (value, get_aux()) if has_aux else value, (gradient, *logs) if logs else gradient
 
     return wrapped
 

@@ -17,7 +17,7 @@ from .._core import compat
 from .._core.pytrees.partition import partition
 from .._core.pytrees.paths import by_ending, by_names
 from .._core.pytrees.types import Leaf, offloaded
-from .._core.tracing.bodies import call_body, may_run_untaken, selected_body, traced_body
+from .._core.tracing.bodies import call_body, may_run_untaken, selected, traced_body
 from .._core.tracing.derivatives import differentiated_as
 from .._core.tracing.program import Program, Writer, in_stages, size, variables
 from .._core.tracing.trace import trace
@@ -60,7 +60,7 @@ def _separated(program: Program, state: list[Var]) -> Program:
         if count and eqn.primitive is read_p:
             body = traced_body(functools.partial(read_p.impl, **eqn.params), eqn)
         elif count > 1 and eqn.primitive.name == "cond" and may_run_untaken(eqn):
-            body = selected_body(eqn)
+            body = traced_body(functools.partial(selected, eqn), eqn)
         elif count > 3 and eqn.primitive.name in compat.JITS:
             body = call_body(eqn)
         if count and body is None:

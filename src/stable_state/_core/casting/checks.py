@@ -17,6 +17,7 @@ from .. import compat
 from ..pytrees.paths import paths_at
 from ..pytrees.rules import holds
 from ..pytrees.types import DType, Kind, Leaf, aval_of, dtype_of, kind_of, type_of
+from ..tracing.modes import holding
 
 Flag = Bool[Array, ""] | np.bool_
 Checks = dict[str, Flag]  # Each error message, and whether it is to be raised.
@@ -72,11 +73,8 @@ def deferring_checks() -> Iterator[Checks]:
     flag would leak from that trace.
     """
     checks: Checks = {}
-    token = _deferred.set((compat.current_trace(), checks))
-    try:
+    with holding(_deferred, (compat.current_trace(), checks)):
         yield checks
-    finally:
-        _deferred.reset(token)
 
 
 def loss_message(path: str, source: DType, target: DType) -> str:

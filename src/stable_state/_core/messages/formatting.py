@@ -15,15 +15,25 @@ from ..pytrees.paths import Names, names_of
 from ..pytrees.rules import Refusal, refusal_of
 from ..pytrees.types import Kind, LeafType
 from .causes import Cause, Operand
-from .remedies import WRAP_OPTIMIZER, is_flag_and_integer, remedy
+from .remedies import WRAP_OPTIMIZER, remedy
 from .sites import Line, Site, short_name
 
 MOST_LISTED = 20
 _MOST_SITES = 3
 
 _LOST = {
-    Kind.COMPLEX: "the imaginary part",
-    Kind.FLOAT: "the fraction",
+    Kind.COMPLEX: "casting back would drop the imaginary part",
+    Kind.FLOAT: "casting back would drop the fraction",
+    Kind.INT: "a boolean became an integer",
+}
+_REASONS: dict[Refusal | None, str] = {
+    Refusal.STRUCTURE: "the structure changed",
+    Refusal.STATIC: "a static field or a non-array leaf changed",
+    Refusal.OPAQUE: "keys and float0 cannot be cast",
+    Refusal.SHAPE: "no reshape or broadcast restores the shape",
+    Refusal.VARYING: "it now differs between devices",
+    Refusal.REDUCTION: "a cast cannot tell which values are still to be summed",
+    Refusal.LAYOUT: "its explicit layout changed",
 }
 WATCH = (
     "this expects step(carry, *args) -> carry. If the step carries several arguments, pass "
@@ -193,26 +203,10 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[str]
 
 def refusal_reason(drift: Drift) -> str:
     """Says why a drift is refused. It is empty if the drift can be repaired."""
-    match refusal_of(drift), drift.after:
-        case Refusal.STRUCTURE, _:
-            return "the structure changed"
-        case Refusal.STATIC, _:
-            return "a static field or a non-array leaf changed"
-        case Refusal.OPAQUE, _:
-            return "keys and float0 cannot be cast"
-        case Refusal.HIGHER_KIND, _ if is_flag_and_integer(drift):
-            return "a boolean became an integer"
-        case Refusal.HIGHER_KIND, LeafType(kind=kind):
-            return f"casting back would drop {_LOST[kind]}"
-        case Refusal.SHAPE, _:
-            return "no reshape or broadcast restores the shape"
-        case Refusal.VARYING, _:
-            return "it now differs between devices"
-        case Refusal.REDUCTION, _:
-            return "a cast cannot tell which values are still to be summed"
-        case Refusal.LAYOUT, _:
-            return "its explicit layout changed"
-    return ""
+    refusal = refusal_of(drift)
+    if refusal is Refusal.HIGHER_KIND and isinstance(drift.after, LeafType):
+        return _LOST[drift.after.kind]
+    return _REASONS.get(refusal, "")
 
 
 def spell_bytes(size: int) -> str:

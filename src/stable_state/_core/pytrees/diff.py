@@ -29,8 +29,7 @@ ASPECTS: dict[str, Callable[[LeafType], object]] = {
     "layout": lambda t: t.layout,
     "weak_type": lambda t: t.weak_type,
 }
-_LISTED_FIRST = ("dtype", "weak_type", "shape", "sharding", "varying")
-_LISTED = (*_LISTED_FIRST, *(name for name in ASPECTS if name not in _LISTED_FIRST))
+_LISTED = dict.fromkeys(["dtype", "weak_type", "shape", "sharding", "varying", *ASPECTS])
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 

@@ -1,6 +1,5 @@
 """Programs that compute what a call, a branch or a loop does, and can take its place."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -70,16 +69,8 @@ def may_run_untaken(eqn: JaxprEqn) -> bool:
     )
 
 
-def selected_body(eqn: JaxprEqn) -> Program:
+def selected(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
     """Runs all the branches of a `cond`, and selects the results of one."""
-    return traced_body(functools.partial(_selected, eqn), eqn)
-
-
-def unrolled_body(eqn: JaxprEqn) -> Program:
-    return traced_body(functools.partial(_unrolled, eqn), eqn)
-
-
-def _selected(eqn: JaxprEqn, index: Array, *operands: Array) -> list[Array]:
     branches = [body_of(branch)(*operands) for branch in eqn.params["branches"]]
     results = [
         cases[0] if all(x is cases[0] for x in cases) else lax.select_n(index, *cases)
@@ -108,7 +99,7 @@ def is_short_loop(eqn: JaxprEqn) -> bool:
     return is_short and not has_large_rows and len(eqn.outvars) == loop.carried
 
 
-def _unrolled(eqn: JaxprEqn, *operands: Array) -> list[Array]:
+def unrolled(eqn: JaxprEqn, *operands: Array) -> list[Array]:
     loop = compat.loop_of(eqn)
     assert loop is not None
     constants, carry, rows = loop.split(operands)

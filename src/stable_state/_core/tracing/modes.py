@@ -12,6 +12,15 @@ from ..compat import cache_key_setting
 T = TypeVar("T")
 
 
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
 class Mode(Generic[T]):
     """A context variable that is part of the key of JAX's trace caches.
 
@@ -25,12 +34,8 @@ class Mode(Generic[T]):
 
     @contextlib.contextmanager
     def set(self, value: T) -> Iterator[None]:
-        token = self._variable.set(value)
-        try:
-            with self._in_cache_key(str(value)):
-                yield
-        finally:
-            self._variable.reset(token)
+        with holding(self._variable, value), self._in_cache_key(str(value)):
+            yield
 
 
 # With this, a loop in `shard_map` tells `stabilize` that it can start the state as varying.

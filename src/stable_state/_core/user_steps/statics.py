@@ -13,7 +13,6 @@ import sys
 import types
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -68,28 +67,23 @@ def refuse_escaping_tracers(packed: PyTree, root: str, given: "Untouched") -> No
             raise _refusal(packed, position, root, reason)
 
 
-class _Contents(NamedTuple):
-    holder: Leaf
-    items: dict[object, object]
-
-
 class Untouched:
     """Records the contents of the static leaves, to check afterwards that the body changed none."""
 
     def __init__(self, **packed: PyTree) -> None:
         self._packed = packed
         self._contents = {
-            (root, position): [_Contents(x, contents_of(x)) for x in _reachable(leaf)]
+            (root, position): [(x, contents_of(x)) for x in _reachable(leaf)]
             for root, tree in packed.items()
             for position, leaf in static_leaves(tree).items()
         }
 
     def holds(self, value: object) -> bool:
-        return any(c.holder is value for contents in self._contents.values() for c in contents)
+        return any(x is value for contents in self._contents.values() for x, _ in contents)
 
     def check(self) -> None:
         for (root, position), contents in self._contents.items():
-            changed = [c for c in contents if not has_contents(c.holder, c.items)]
+            changed = [(x, items) for x, items in contents if not has_contents(x, items)]
             if changed:
                 for holder, items in changed:  # No tracer may be left in the caller's objects.
                     set_contents(holder, items)

@@ -22,9 +22,9 @@ from ..._core.tracing.bodies import (
     call_body,
     is_short_loop,
     may_run_untaken,
-    selected_body,
+    selected,
     traced_body,
-    unrolled_body,
+    unrolled,
 )
 from ..._core.tracing.program import Atom, Program, body_of, nbytes, size, variables, within
 from ..._optimizer.formats.small_arrays import map_p
@@ -108,9 +108,9 @@ def _body_on_path(eqn: JaxprEqn, taken: dict[Var, _Origin], sizes: set[int]) -> 
     if eqn.primitive is read_p and gradients and is_for_many_parameters(eqn):
         return traced_body(functools.partial(read_each_alone, **eqn.params), eqn)
     if name == "cond" and not is_backward(eqn) and _updates_from(eqn, gradients):
-        return selected_body(eqn) if may_run_untaken(eqn) else None
+        return traced_body(functools.partial(selected, eqn), eqn) if may_run_untaken(eqn) else None
     if name == "scan" and takes_stack and is_short_loop(eqn) and not is_backward(eqn):
-        return unrolled_body(eqn)
+        return traced_body(functools.partial(unrolled, eqn), eqn)
     if name == "optimization_barrier" and takes_stack and len(eqn.invars) > 1:
         return traced_body(lambda *xs: [lax.optimization_barrier(x) for x in xs], eqn)
     return None

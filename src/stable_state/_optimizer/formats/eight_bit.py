@@ -299,7 +299,7 @@ def decode(coded: Coded) -> BFloat16[Array, "*shape"]:
     codes = unmarked(coded.codes)
     code = codes.astype(jnp.int32)
     size = abs(code)
-    grid = _grid_of(codes)
+    grid = _SIGNED if codes.dtype == INT8 else _UNSIGNED
     origin, stretch, least, most, *_ = _Scale.of(coded.scale, codes)
 
     bits = _magnitude_bits(size, origin, stretch, grid)
@@ -362,10 +362,6 @@ def _magnitude_bits(
     position = 8 * code - jnp.minimum(finer, 7 * top)  # in eighths of an octave
     eighths = jnp.clip(origin + (position << stretch), 8, _BF16_LARGEST // 16)
     return eighths * (BF16_OCTAVE // 8)
-
-
-def _grid_of(codes: Codes) -> _Grid:
-    return _SIGNED if codes.dtype == INT8 else _UNSIGNED
 
 
 def _float32_bits(x: Float32[Array, "*shape"], *, hide_constants: bool) -> Int32[Array, "*shape"]:
