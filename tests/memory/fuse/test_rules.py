@@ -17,6 +17,7 @@ from support import assert_close, mesh_of
 from stable_state._core.tracing.program import Program, run, value_of
 from stable_state._memory.fuse import rules
 from stable_state._memory.fuse.rules import REDUCTIONS, RULES, apply_to_layer, split_of
+from stable_state._optimizer.formats.largest import largest_code
 
 N = 2
 FLOATS = np.random.default_rng(0).uniform(0.1, 0.9, (2, N, N, N)).astype(np.float32)
@@ -94,6 +95,7 @@ ON_FLOATS = {
 ON_INTEGERS = {
     **{name: getattr(lax, name) for name in BITWISE},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "largest_code": lambda x, y: largest_code((x - 2 * y).astype(jnp.int8), 1),
     "not": lambda x, _: ~x,
     "clz": lambda x, _: lax.clz(x),
     "population_count": lambda x, _: lax.population_count(x),

@@ -26,6 +26,7 @@ from support import (
 )
 
 import stable_state as ss
+from stable_state._optimizer.formats import largest
 
 remember = optax.GradientTransformation(
     lambda w: optax.TraceState(jax.tree.map(jnp.zeros_like, w)),
@@ -315,3 +316,15 @@ def test_conversion_ignores_special_values_when_it_chooses_the_exponent():
 def test_init_rounds_to_the_nearest_code():
     state = ss.stabilize(optax.scale_by_rss(0.62), **EIGHT_BIT).init(jnp.ones(8))
     assert_close(ss.plain_state(state).sum_of_squares, 0.625)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8])
+@pytest.mark.parametrize("shape", [(3,), (3, 0), (3, 5, 7)])
+def test_every_platform_finds_the_same_largest_code(dtype, shape):
+    """Eagerly, the primitive computes as it does on a GPU."""
+    codes = np.random.default_rng(0).integers(-127, 128, shape).astype(dtype)
+    want = abs(codes.astype(int)).reshape(3, -1).max(1, initial=0)
+    assert largest.largest_code(codes, 1).tolist() == want.tolist()
+    assert jax.vmap(lambda x: largest.largest_code(x, 0))(codes).tolist() == want.tolist()
+    with jax.disable_jit():
+        assert largest.largest_code(jnp.asarray(codes), 1).tolist() == want.tolist()
