@@ -17,6 +17,9 @@ def sized_class(_size: int, _has_wide_weights: bool) -> type:
     return EightBitState
 
 
-# cloudpickle saved that subclass by value, and rebuilds it by calling this name in this module.
-_Sized = type
+def _Sized(name: str, bases: tuple[type, ...], _namespace: object) -> type:
+    """cloudpickle saved that subclass by value. It sets attributes on what this returns."""
+    return type(name, bases, {"__new__": lambda _, *fields: EightBitState(*fields)})
+
+
 sys.modules["stable_state._optimizer.formats.whole_size"] = sys.modules[__name__]

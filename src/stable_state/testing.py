@@ -177,7 +177,7 @@ def assert_no_recompiles() -> "contextlib._GeneratorContextManager[None]":
 
     It is a context manager and a decorator, and prints nothing. It fails when the block ends, if a
     function has compiled again for arguments of the same shapes: a dtype, a weak type, a static
-    value or a placement has changed, or one line has called a function that is made anew each
+    value or a placement has changed, or one call has run a function that is made anew each
     time. First compiles, other shapes and eager operations pass.
 
     It reads JAX's log of this thread, so it cannot see a program that is already in JAX's cache.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 from pages import ROOT
 from support import bf16, f32, mesh_of, put
 
@@ -67,6 +68,7 @@ def a_function_and_its_gradient():
     loss = lambda w: (w * w).sum()
     jax.jit(loss)(X)
     jax.jit(jax.grad(loss))(X)
+    jax.jit(loss)(2 * X[:2]), jax.jit(jax.grad(loss))(X[:2])
     jax.grad(jax.jit(lambda w: jnp.sin(w).sum()))(X)
 
 
@@ -94,6 +96,9 @@ HEALTHY = {
     "stable": lambda: averaging(X),
     "eager": lambda: [jnp.tanh(X.astype(dtype) + 1).sum() for dtype in (f32, bf16)],
     "eager loops": lambda: [jax.lax.scan(lambda c, x: (c + x, x), 0.0, X) for _ in "ab"],
+    "eager shard_map": lambda: jax.shard_map(
+        lambda x: jnp.sin(x) + jnp.cos(x), mesh=mesh_of(), in_specs=P("d"), out_specs=P("d")
+    )(X),
     "two shapes": lambda: list(map(jax.jit(lambda x: 2 * x), (X, jnp.ones(5)))),
     "gradient": a_function_and_its_gradient,
     "two lambdas": two_lambdas,

@@ -213,9 +213,38 @@ def test_settle_is_not_named_for_a_leaf_that_ends_up_sharded():
     [
         (lambda a, b: a * b, lambda a: (a, X), "settle(step, carry, ...)"),
         (lambda a, b: (a * b, 0), lambda out: (out[0], X), "..., has_aux=True)"),
-        (lambda a, b: (b, a * b, 0), lambda out: out[1::-1], "..., carry_argnums=(1, 0))"),
+        (lambda a, b: (b, a * b, 0), lambda out: out[1::-1], "*args, carry_argnums=(1, 0))"),
         (lambda a, b: (0, a * b), lambda out: (out[1], X), "...), where carry holds a,"),
     ],
 )
 def test_watch_spells_a_cure_for_the_form_of_its_function(function, again, call):
     assert call in watched(function, lambda _: (X.astype(bf16), X), again)
+
+
+def test_settle_is_not_named_for_a_number_that_it_would_not_place():
+    step = jax.jit(lambda c, x: {"w": c["w"] - c["rate"] * x, "rate": c["rate"]})
+    x = jax.device_put(X, jax.devices()[0])
+    with pytest.raises(AssertionError, match="device_put") as caught:
+        assert_compiles_once(step, {"w": X, "rate": 0.1}, x)
+    assert "settle" not in str(caught.value)
+
+
+def test_a_python_float_that_turns_bfloat16_is_told_to_average_in_float32():
+    step = lambda average: 0.99 * average + 0.01 * bf16(2)
+    assert "jnp.asarray(x, jnp.float32)" in str(ss.explain(step, 0.0))
+    assert lax.fori_loop(0, 3000, lambda _, c: step(c), jnp.asarray(0.0, jnp.float32)) > 1.99
+
+
+def test_a_field_that_cannot_be_compared_does_not_hide_the_one_that_changed():
+    class Ambiguous:
+        __hash__ = None
+
+        def __eq__(self, other):
+            raise ValueError("the truth value is ambiguous")
+
+    class Node:
+        def __init__(self, mode):
+            self.mode, self.table = mode, Ambiguous()
+
+    jax.tree_util.register_pytree_node(Node, lambda x: ((), x.mode), lambda mode, _: Node(mode))
+    assert [drift.path for drift in ss.diff(Node("a"), Node("b"))] == [".mode"]

@@ -273,3 +273,13 @@ def test_cloudpickle_spoils_no_class():
     tx, w = ss.stabilize(optax.adam(0.1), state_dtype="8bit"), jnp.ones(8, bf16)
     for params in w, jnp.ones(16):
         assert type(cloudpickle.loads(cloudpickle.dumps(tx.init(params)))) is ss.EightBitState
+
+
+def test_the_guard_sees_linens_own_apply():
+    model = nn.Dense(5)
+    params, apply = model.init(jax.random.key(0), X), jax.jit(model.apply)
+    with ss.testing.assert_no_recompiles():
+        apply(params, X), apply(params, X[:1]), jax.jit(nn.Dense(5, dtype=bf16).apply)(params, X)
+    guard = ss.testing.assert_no_recompiles()
+    with pytest.raises(AssertionError, match=r"(?s)apply compiled again.*bfloat16\[3,4\]"), guard:
+        apply(params, jnp.ones((3, 4), bf16)), apply(params, jnp.ones((3, 4)))

@@ -170,3 +170,18 @@ def test_a_python_number_that_the_step_needs_the_value_of_stays_as_it_is():
     settled = ss.settle(step, {"w": bf16(0), "width": 3})
     assert type(settled["width"]) is int
     assert_same_bits(settled["w"], jnp.zeros(3))
+
+
+def test_a_slot_may_be_passed_on_before_it_is_overwritten_or_counted_into():
+    def step(carry):
+        counts = jnp.zeros(3) if carry["counts"] is None else carry["counts"]
+        return jax.lax.stop_gradient(carry) | {"last": f32(1), "counts": counts.at[1].add(1)}
+
+    settled = ss.settle(step, {"last": None, "counts": None})
+    assert_same_bits(settled, {"last": f32(0), "counts": jnp.zeros(3)})
+
+
+def test_a_start_is_not_committed_to_the_mesh_of_the_arguments():
+    x = put(jnp.ones(4), mesh_of(), "d")
+    step = jax.jit(jnp.add, in_shardings=(x.sharding, x.sharding))
+    assert_close(step(ss.settle(step, jnp.zeros(4), x), x), 1)

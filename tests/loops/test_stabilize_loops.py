@@ -338,3 +338,14 @@ def test_a_select_that_works_is_the_same_program():
     run = lambda x: lax.select(x > 0, x, jnp.full(2, 0.0))
     programs = (jax.make_jaxpr(f)(jnp.ones(2)) for f in (run, ss.stabilize_loops()(run)))
     assert str(next(programs)) == str(next(programs))
+
+
+def test_a_refusal_that_a_library_raises_as_its_own_error_is_repaired():
+    def inner(total):
+        try:
+            return total + jax.lax.fori_loop(0, 3, lambda _, n: n + jnp.float32(0.5), jnp.int32(0))
+        except TypeError as error:
+            raise RuntimeError(f"the model failed: {error}")  # noqa: B904
+
+    with ss.stabilize_loops():
+        assert jax.lax.fori_loop(0, 2, lambda _, total: inner(total), jnp.float32(0)) == 3

@@ -9,6 +9,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -315,3 +316,30 @@ def test_explain_names_a_total():
             assert ("settle" in text) == bool(report)
     assert not report
     assert report.totals == ("carry['loss']",)
+
+
+@pytest.mark.parametrize("start", [0.0, bf16(0)])
+def test_a_body_may_read_a_ref(start):
+    new_ref = getattr(jax, "new_ref", None) or jax.experimental.mutable_array
+    terms = new_ref(jnp.full(1000, 2, bf16))
+    assert ss.fori_loop(0, 1000, lambda i, total: total + terms[i], start) == 2000
+
+
+def test_a_total_that_starts_in_float16_overflows_as_in_lax_and_can_be_exported():
+    total = jax.jit(lambda xs: ss.scan(lambda c, x: (c + x, None), f16(0), xs)[0])
+    exported = jax.export.export(total)(jnp.ones(4000, f16))
+    assert exported.call(jnp.ones(4000, f16)) == 4000
+    assert exported.call(jnp.full(4000, 100, f16)) == np.inf
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_protected_scalar_weight_is_no_total():
+    tx = ss.stabilize(optax.sgd(1e-3))
+
+    def step(carry, _=None):
+        updates, state = tx.update(bf16(1), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    start = bf16(1), tx.init(bf16(1))
+    assert_same_bits(ss.scan(step, start, length=500), lax.scan(step, start, length=500))
+    assert not ss.explain(step, start, has_aux=True).totals

@@ -53,7 +53,7 @@ def repaired_if_refused(as_it_is: Callable[[], T], repaired: Callable[[], T]) ->
 
 
 def _refusal_behind(error: BaseException | None) -> BaseException | None:
-    """A library may raise an error of its own from the refusal."""
+    """A library may raise an error of its own while it handles the refusal."""
     while error is not None and "is_refusal_of_types" not in vars(error):
-        error = error.__cause__
+        error = error.__cause__ or error.__context__
     return error

@@ -6,14 +6,14 @@ import logging
 import re
 import textwrap
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._core.messages.formatting import MOST_LISTED, shorten, site_lines
-from .._core.messages.sites import Line, Site, current_site, is_called_by_us, is_ours
+from .._core.messages.sites import Site, current_call, current_site, is_called_by_us, is_ours
 from .._core.tracing.modes import holding
 
 # These are the messages that the two settings add to JAX's log.
@@ -26,6 +26,16 @@ _MISS = re.compile(
     r"(?: defined at (?P<place>.*))?(?:\n.*(?:\n(?P<account>(?s:.*)))?)?$"
 )
 _SHAPES = re.compile(r"now \S*?(\[[\d,]*\]).* and before \S*?(\[[\d,]*\])")
+# Flax has JAX leave Linen's own functions out of the log of cache misses.
+_OF_LINEN = {"apply", "init", "init_with_output"}
+_MADE_ANEW = (
+    "One call has now run two functions with this definition, so it seems to be made anew each "
+    "time. Define it and jit it only once."
+)
+_HINT = (
+    "If an argument changes, stable_state.watch(function) names the line that changes it. If a "
+    "second program is meant, run it once before the block."
+)
 _UNREADABLE = (
     "assert_no_recompiles cannot read JAX's log, as it missed a recompile of its own there. Either "
     "logging is disabled, or this release of JAX logs in another form."
@@ -37,16 +47,17 @@ class _Miss(NamedTuple):
 
     Attributes:
         place: The file and the line that define it.
-        account: What differs from its closest earlier trace. It is empty if there was none.
+        account: What differs from its closest earlier trace. It is empty if there was none, and
+            `None` if JAX does not say.
     """
 
     place: str
-    account: str
+    account: str | None
 
 
 class _Compile(NamedTuple):
     miss: _Miss | None
-    caller: Line | None
+    caller: Hashable
     types: tuple[Any, ...]
     shardings: str
 
@@ -63,6 +74,7 @@ class _Log:
     def read(self, record: logging.LogRecord) -> None:
         if found := _MISS.match(str(record.msg)):
             account = textwrap.dedent(found["account"] or "") if found["old"] else ""
+            account = re.sub(r"(?<=\S)https://", "\nSee https://", account)
             miss = _Miss(found["place"] or "", account)
             self._misses[found["new"] or found["old"], current_site()] = miss
         elif str(record.msg).startswith("Compiling") and len(record.args or ()) == 3:
@@ -74,9 +86,11 @@ class _Log:
         site = current_site()
         miss = self._misses.get((name, site))  # JAX logs none for an eager operation.
         self._misses.clear()
+        if miss is None and name in _OF_LINEN:
+            miss = _Miss("a line of Flax Linen", None)
         if miss and is_ours(miss.place) and is_called_by_us() and not self._counts_our_functions:
             return
-        new = _Compile(miss, site and (site.user_line or site.line), tuple(types), shardings)
+        new = _Compile(miss, current_call(), tuple(types), shardings)
         shapes = tuple(getattr(each, "shape", None) for each in types)
         earlier = self._compiles.setdefault((name, shapes), [])
         for old in reversed(earlier):
@@ -94,22 +108,25 @@ class _Log:
 
 def _reason(old: _Compile, new: _Compile) -> str:
     """Says why a function compiled again. It is empty if these may be two different functions."""
-    if new.miss is None:
-        if new.types != old.types or new.shardings == old.shardings:
-            return ""
+    account = new.miss and new.miss.account
+    if account is None and new.types == old.types and new.shardings != old.shardings:
         return (
             f"The placement of its arguments changed from {old.shardings} to {new.shardings}. "
             "Start them where they end up, with jax.device_put."
         )
-    # The log of a compile leaves out the arguments that are not used, and so their shapes.
-    has_other_shapes = any(a != b for a, b in _SHAPES.findall(new.miss.account))
-    if old.miss is None or old.miss.place != new.miss.place or has_other_shapes:
+    if old.miss is None or new.miss is None or old.miss.place != new.miss.place:
         return ""
-    if new.miss.account:
-        return f"{new.miss.account}\nPass the same types and static values on each call."
-    # `f` and `jax.grad(f)` have one name and one place, but are called from different lines.
-    is_made_anew = old.caller == new.caller
-    return "It is made anew for each call. Define it and jit it only once." * is_made_anew
+    if account is None:
+        pairs = enumerate(zip(old.types, new.types, strict=True))
+        account = "\n".join(f"Array {i} is now {b}, and was {a}." for i, (a, b) in pairs if a != b)
+    # The log of a compile leaves out the arguments that are not used, and so their shapes.
+    if any(a != b for a, b in _SHAPES.findall(account)):
+        return ""
+    if account:
+        return f"{account}\nPass the same types and static values on each call."
+    # `f` and `jax.grad(f)` have one name and one place, but not one caller.
+    # An eager `shard_map` makes a function with no place for each operation.
+    return _MADE_ANEW if new.miss.place and old.caller == new.caller else ""
 
 
 _logs = contextvars.ContextVar[tuple[_Log, ...]]("compile logs", default=())
@@ -126,8 +143,7 @@ def failing_on_recompiles() -> Iterator[None]:
         yield
     reports = list(log.reports.values())
     if reports:
-        hint = "stable_state.watch(function) names the line that changes an argument."
-        raise AssertionError("\n\n".join([*reports[:MOST_LISTED], hint]))
+        raise AssertionError("\n\n".join([*reports[:MOST_LISTED], _HINT]))
     if not _sees_a_recompile():
         raise AssertionError(_UNREADABLE)
 

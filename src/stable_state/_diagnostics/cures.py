@@ -1,24 +1,28 @@
 """Trying each of our cures on a step that drifts, so that a message names only those that work."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 import jax
 from jaxtyping import PyTree
 
 from .._core.messages.errors import Replay, is_only_trying
-from .._core.pytrees.diff import compare, diff
-from .._core.pytrees.paths import by_path
+from .._core.pytrees.diff import Drift, compare, diff
+from .._core.pytrees.paths import Names, by_path, names_of
+from .._core.pytrees.types import is_python_scalar
 from .._core.tracing.trace import Failure, Trace, attempt, try_trace
 from .._core.user_steps.packing import pack, repack, unpack
 from .._loops.library_loops import stabilize_loops
-from .._loops.settle import settled_types
+from .._loops.settle import changed_paths, settled_types
 from .._loops.step import stabilize_step
 
 Test = Callable[[Replay], bool]
 
-IN_A_BLOCK = "run the step, with any loop around it, in `with stable_state.stabilize_loops():`"
+IN_A_BLOCK = "run the step in `with stable_state.stabilize_loops():`"
+LOOP_IN_A_BLOCK = (
+    "if the step is the body of a jax.lax loop, run that in `with stable_state.stabilize_loops():`"
+)
 _AS_A_LOOP = (
     "make the step the body of jax.lax.scan, and run that in `with stable_state.stabilize_loops():`"
 )
@@ -58,13 +62,17 @@ def loop_accepts(call: Replay) -> bool:
 
 def cures_for_a_loop(call: Replay, form: Form, is_cured: Test = is_invariant) -> list[str]:
     """Returns the cures for a step that may be the body of a loop."""
-    cures = _cures_of_the_step(call, form, is_cured, only_the_start=False)
-    return [*cures, IN_A_BLOCK] if _needs_the_block(call) else cures
+    cures = _cures_of_the_step(call, form, is_cured)
+    return [*cures, LOOP_IN_A_BLOCK] if _needs_the_block(call) else cures
 
 
-def cures_for_a_recompile(call: Replay, form: Form, *, only_the_start: bool) -> list[str]:
-    """Returns the cures for a step that is called from Python. No cast cures `only_the_start`."""
-    cures = _cures_of_the_step(call, form, is_invariant, only_the_start)
+def cures_for_a_recompile(
+    call: Replay, form: Form, drifts: Sequence[Drift], moves: Sequence[Drift]
+) -> list[str]:
+    """Returns the cures for a step that is called from Python, given the leaves that it moves."""
+    is_static = any("static" in drift.changes for drift in drifts)
+    moved = {names_of(drift.keys) for drift in moves}
+    cures = _cures_of_the_step(call, form, is_invariant, bool(moves) or is_static, moved)
     return cures or ([_AS_A_LOOP] if _needs_the_block(call) else [])
 
 
@@ -77,18 +85,35 @@ def spell_cures(cures: Sequence[str]) -> list[str]:
         for x in cures
     ]
     lead = "Each of these" if len(cures) > 1 else "This"
-    return ["\n".join([f"{lead} was tried on the step, and works:", *lines])] if cures else []
+    return (
+        ["\n".join([f"{lead} was tried on the step, and stops the drift:", *lines])]
+        if cures
+        else []
+    )
 
 
-def _cures_of_the_step(call: Replay, form: Form, is_cured: Test, only_the_start: bool) -> list[str]:
+def _cures_of_the_step(
+    call: Replay,
+    form: Form,
+    is_cured: Test,
+    only_the_start: bool = False,
+    moved: Set[Names] = frozenset(),
+) -> list[str]:
+    """No cast cures what needs `only_the_start` to change. `settle` has to place what is `moved`."""
     carry, *args = call.arguments
-    settling = f"start from stable_state.settle(step, carry, ...{form.options})"
+    arguments = "*args" if "carry_argnums" in form.options else "carry, ..."
+    settling = f"start from stable_state.settle(step, {arguments}{form.options})"
+    settling += ", which returns a tuple" * ("carry_argnums=(" in form.options)
     wrapping = f"replace the step by stable_state.stabilize_step(step{form.options})"
     can_wrap = not (only_the_start or form.meaning or "carry_argnums" in form.options)
     wrapped = call._replace(step=stabilize_step(call.step))
     with is_only_trying.set(True):
-        types = attempt(lambda: settled_types(call, by_path(carry))[0])
-        settled = None if isinstance(types, Failure) else (types, *args)
+        found = attempt(lambda: settled_types(call, by_path(carry)))
+        settled = None if isinstance(found, Failure) else (found[0], *args)
+        if moved and not isinstance(found, Failure):  # A number that is only passed on stays one.
+            numbers = [keys for keys, x in by_path(found[0]).items() if is_python_scalar(x)]
+            kept = set(numbers).difference(changed_paths(found[1]))
+            settled = settled if moved.isdisjoint(map(names_of, kept)) else None
         cures = [settling] if settled and is_cured(call._replace(arguments=settled)) else []
         cures += [wrapping] if can_wrap and is_cured(wrapped) else []
         # One leaf may turn strong while another turns weak.

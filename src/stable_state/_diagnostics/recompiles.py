@@ -72,8 +72,7 @@ def describe_recompile(call: StepCall, carry: PyTree, steps: int) -> str:
     cures = []
     if is_placed_beside(found.old.places, found.new.places, others):
         moves = moved(found.old.places, found.new.places, "", or_committed=True)
-        only_the_start = bool(moves) or "static value" in causes
-        cures = cures_for_a_recompile(replay, Form(call.options), only_the_start=only_the_start)
+        cures = cures_for_a_recompile(replay, Form(call.options), found.drifts, moves)
     report = listing(headline, records, len(found.drifts))
     return "\n\n".join([report, *hint_on_form(records), *spell_cures(cures)])
 

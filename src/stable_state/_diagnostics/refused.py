@@ -9,7 +9,7 @@ from .._core.messages.sites import Site, is_in_bare_optimizer, refused_call
 from .._core.pytrees.diff import Drift, compare
 from .._core.tracing.trace import Failure, try_trace
 from .._loops.library_loops import note_if_from_optax, stabilize_loops
-from .cures import IN_A_BLOCK, loop_accepts, spell_cures
+from .cures import IN_A_BLOCK, LOOP_IN_A_BLOCK, loop_accepts, spell_cures
 
 
 class RefusedCall(NamedTuple):
@@ -46,7 +46,7 @@ def explain_refusal(error: Exception, call: Replay) -> RefusedCall:
         with stabilize_loops(on_drift="raise"):
             strict = try_trace(call.step, *call.arguments)
         if isinstance(strict, Failure) and isinstance(strict.error, DriftError):
-            reason, drifts = str(strict.error).removesuffix(ASK_EXPLAIN), strict.error.drifts
+            reason, drifts = str(strict.error).partition(ASK_EXPLAIN)[0], strict.error.drifts
         else:
             reason, drifts = str(error), ()
         with stabilize_loops():
@@ -64,4 +64,5 @@ def _once_repaired(call: Replay) -> list[str]:
     drifts = compare(call.arguments[0], traced.result, call.names[0]).drifts()
     subject = "With that call repaired, as stabilize_loops does, the carry"
     advice = [drift_message(subject, drifts, call, "")] if drifts else []
-    return advice + spell_cures([IN_A_BLOCK] if loop_accepts(call) else [])
+    cure = LOOP_IN_A_BLOCK if drifts else IN_A_BLOCK
+    return advice + spell_cures([cure] if loop_accepts(call) else [])

@@ -189,8 +189,7 @@ def _cures(
     if not is_placed_beside(before, new.signature.places, places.values()):
         return []
     moves = moved(before, new.signature.places, "", or_committed=True)
-    only_the_start = bool(moves) or any("static" in drift.changes for drift in drifts)
-    return cures_for_a_recompile(step, _form(old, new, fed_back), only_the_start=only_the_start)
+    return cures_for_a_recompile(step, _form(old, new, fed_back), drifts, moves)
 
 
 def _form(old: Returned, new: Arguments, fed_back: dict[str, Positions]) -> Form:

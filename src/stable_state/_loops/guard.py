@@ -18,7 +18,7 @@ from .._core.messages.errors import (
     with_causes,
 )
 from .._core.messages.formatting import MOST_LISTED, Record, listing
-from .._core.messages.remedies import ASK_EXPLAIN
+from .._core.messages.remedies import ask_explain
 from .._core.messages.sites import site_of_return
 from .._core.pytrees.diff import Change, Comparison, Drift
 from .._core.pytrees.rules import (
@@ -188,7 +188,8 @@ class CarryGuard:
                 warn(DriftWarning(message(drifts, "", _BROADCAST), drifts))
         elif objection:
             drifts = [cast.drift for cast in casts if cast.objection == objection]
-            raise DriftError(f"{message(drifts, '', objection)}\n\n{ASK_EXPLAIN}", drifts)
+            report = message(drifts, "", objection)
+            raise DriftError(f"{report}\n\n{ask_explain(self.subject)}", drifts)
         elif self.mode == "warn":
             drifts = [cast.drift for cast in casts]
             lossy = any(cast.is_lossy for cast in casts)

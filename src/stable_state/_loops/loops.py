@@ -70,7 +70,8 @@ def scan(
     Each widening traces the body again, with any loops inside it. Outside 64-bit mode no float
     holds every int32, and no integer holds both int32 and uint32. Then the loop takes a 32-bit
     dtype, and checks the values at run time. Under `jax.disable_jit()`, the carry is checked on
-    every step, and widening starts the loop again.
+    every step, widening starts the loop again, and the body of a half-precision scalar is traced
+    once, to see whether it is a total.
 
     Args:
         f: The body, a function from `(carry, x)` to `(carry, y)`.

@@ -127,9 +127,10 @@ def survey(run: Callable[[], tuple[PyTree, Checks]], function: Callable[..., obj
 def agree(name: str, branches: Mapping[str, Outputs], policy: Policy) -> Agreement:
     """Joins the branches' types, or raises `DriftError` if that is not allowed."""
     strict = policy.on_drift == "raise"
+    can_opt_out = strict and not policy.keeps_real  # Another library's branch has no `on_drift`.
     first, *others = outputs = list(branches.values())
     if any(other.treedef != first.treedef for other in others):
-        raise _error(name, branches, lambda drift: drift.is_structural, strict)
+        raise _error(name, branches, lambda drift: drift.is_structural, can_opt_out)
     agreement = Agreement(first.treedef)
     failed = set()
     for position, (keys, leaf) in enumerate(first.leaves.items()):
@@ -154,7 +155,7 @@ def agree(name: str, branches: Mapping[str, Outputs], policy: Policy) -> Agreeme
                 agreement.risks.setdefault(label, {})[position] = message
                 agreement.expect(message, target.varying)
     if failed:
-        raise _error(name, branches, lambda drift: drift.keys in failed, strict)
+        raise _error(name, branches, lambda drift: drift.keys in failed, can_opt_out)
     for output in outputs:
         for message, varying in output.checks.items():
             agreement.expect(message, varying)

@@ -12,7 +12,8 @@ from jaxtyping import PyTree
 
 from .._core.arguments import check_callable
 from .._core.casting.leaves import widen
-from .._core.casting.placement import place_beside, replicated_shardings
+from .._core.casting.placement import place_start
+from .._core.compat import PASSING_ON
 from .._core.messages.errors import (
     DriftError,
     OutgrownStateError,
@@ -37,7 +38,7 @@ from .._core.pytrees.types import (
 )
 from .._core.tracing.graph import Graph, Node
 from .._core.tracing.modes import letting_carry_vary
-from .._core.tracing.totals import SUMS, path_of_sums, totals_among
+from .._core.tracing.totals import KEEPING, SUMS, path_of_sums, totals_among
 from .._core.tracing.trace import Failure, Trace, try_trace
 from .._core.user_steps.calling import Step, StepCall
 from .._core.user_steps.carried import ArgumentNumbers
@@ -49,6 +50,8 @@ Carry = TypeVar("Carry")
 
 # A leaf that has to change more often than this is taken to grow without end.
 _MOST_WIDENINGS = 12
+_ADDING = SUMS | {"scatter-add"}
+_NOT_READING = (KEEPING | PASSING_ON) - {"select_n"}
 
 
 def settle(
@@ -65,7 +68,7 @@ def settle(
     becomes zeros, if the step overwrites it or only adds to it. A Python number that the step
     changes becomes an array. One that the step only adds to becomes float32 rather than
     half-precision, in which it would stall. Arrays that are not committed to a device are placed
-    beside those that are, so that a jitted step compiles once. The step is only traced.
+    beside those that are, or on the one device of `args`, so that a jitted step compiles once. The step is only traced.
 
     No value changes, unless the step turns a Python float into a dtype that is too narrow for it.
     Then it is rounded, with a `PrecisionWarning`. A leaf that the step returns in a narrower type,
@@ -105,11 +108,10 @@ def settle(
     leaves = wanted | by_path(widened(start, targets, check_values=True))
     if not any(isinstance(x, jax.ShapeDtypeStruct) for x in given.values()):
         leaves |= {keys: _zeros(x) for keys, x in wanted.items() if keys not in given}
-        numbers = [keys for keys in _changed_paths(traced) if is_python_scalar(leaves[keys])]
+        numbers = [keys for keys in changed_paths(traced) if is_python_scalar(leaves[keys])]
         leaves |= {keys: jnp.asarray(as_operand(leaves[keys])) for keys in numbers}
     settled = with_leaves(template, leaves)
-    beside = settled if replicated_shardings(settled) else (call.args, kwargs)
-    return call.as_arguments(place_beside(settled, beside))
+    return call.as_arguments(place_start(settled, (call.args, kwargs)))
 
 
 def settled_types(call: Replay, values: dict[KeyPath, Leaf]) -> tuple[PyTree, Trace]:
@@ -182,12 +184,15 @@ def _refuse_read_slots(traced: Trace, given: Collection[KeyPath], root: str) -> 
 
     def is_read(value: Node, sums: set[Node]) -> bool:
         """Whether anything but the slot's own sum uses this value before something is added."""
-        before_adding = [x for x in users[value] if x not in sums or x.operation not in SUMS]
-        return any((x.equations and x not in sums) or is_read(x, sums) for x in before_adding)
+        before_adding = [x for x in users[value] if x not in sums or x.operation not in _ADDING]
+        return any(
+            not (x in sums or x.operation in _NOT_READING) or is_read(x, sums)
+            for x in before_adding
+        )
 
     drifts = []
     for bit, (keys, start) in enumerate(zip(slots, starts, strict=True)):
-        sums = path_of_sums(outputs[keys], 1 << bit, may_guess=False)
+        sums = path_of_sums(outputs[keys], 1 << bit, may_guess=False, sums=_ADDING)
         if (outputs[keys].marks >> bit & 1 and not sums) or is_read(start, sums):
             drifts.append(Drift(keys, "None", type_of(traced.leaves[keys]), ("structure",), root))
     if drifts:
@@ -201,7 +206,7 @@ def _refuse_read_slots(traced: Trace, given: Collection[KeyPath], root: str) -> 
         )
 
 
-def _changed_paths(traced: Trace) -> list[KeyPath]:
+def changed_paths(traced: Trace) -> list[KeyPath]:
     """Returns the leaves of the carry that the step does not return as they came."""
     graph = Graph(traced.jaxpr)
     inputs = dict(zip(graph.inputs, traced.input_paths, strict=True))

@@ -72,13 +72,14 @@ def run_with_totals(
             run(each, values)
             continue
         starts = [
-            widen(astype(leaves[positions[index]], FLOAT32), type_of(var))
-            for index, var in zip(totals.summed, totals.run.inputs, strict=False)
+            widen(astype(leaves[positions[index]], FLOAT32), type_of(_start_of_sum(eqn, index)))
+            for index in totals.summed
         ]
         results = totals.run(*starts, *[value_of(atom, values) for atom in eqn.invars])
         values.update(zip(eqn.outvars, results[len(starts) :], strict=True))
         for index, exact in zip(totals.summed, results, strict=False):
-            sums[positions[index]] = exact
+            if positions[index] in weak_positions(packed):  # Nobody chose its narrow range.
+                sums[positions[index]] = exact
             values[eqn.outvars[index]] = rounded(exact, values[eqn.outvars[index]].dtype)
     end, outputs = traced.with_arrays([value_of(atom, values) for atom in program.outputs])
     return repack(_checked(unpack(end), sums, policy.check_values), end), outputs
@@ -149,13 +150,13 @@ class _Totals(NamedTuple):
     """The totals of a loop, by their positions in its carry.
 
     Attributes:
-        run: A program from the start of each sum and the loop's operands, to the end of each sum
+        run: A function from the start of each sum and the loop's operands, to the end of each sum
             and the loop's results. It is `None` if there is no sum.
         summed: The totals that get a float32 sum.
         stalling: Those that cannot.
     """
 
-    run: Program | None
+    run: Callable[..., list[Array]] | None
     summed: list[int]
     stalling: list[int]
 
@@ -166,12 +167,16 @@ _known = weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, dict[Hash
 
 
 def _cached_totals(eqn: JaxprEqn, candidates: tuple[int, ...]) -> _Totals:
+    if not all(aval_of(x) for x in eqn.invars):  # A Ref or a token has no stand-in to trace with.
+        return _totals_of(eqn, candidates)
     bodies = list(bodies_of(eqn))
     known = _known.setdefault(bodies[0], weakref.WeakKeyDictionary()).setdefault(bodies[-1], {})
     options = [(name, x) for name, x in eqn.params.items() if not hasattr(x, "eqns")]
     key = candidates, *options, *(x.aval for x in eqn.invars)
     if key not in known:
-        known[key] = _totals_of(eqn, candidates)
+        run, summed, stalling = _totals_of(eqn, candidates)
+        operands = [*(_start_of_sum(eqn, index) for index in summed), *eqn.invars]
+        known[key] = _Totals(run and traced_like(run, operands), summed, stalling)
     return known[key]
 
 
@@ -216,8 +221,12 @@ def _totals_of(eqn: JaxprEqn, candidates: tuple[int, ...]) -> _Totals:
         results = sums.loop(eqn, summed, (), list(paths))
         return [x.widened() for x in map(results.__getitem__, paths)] + [x.value for x in results]
 
-    starts = [Var(eqn.invars[first + i].aval.update(dtype=FLOAT32, weak_type=False)) for i in paths]
-    return _Totals(traced_like(with_sums, [*starts, *eqn.invars]), list(paths), stalling)
+    return _Totals(with_sums, list(paths), stalling)
+
+
+def _start_of_sum(eqn: JaxprEqn, index: int) -> Var:
+    total: Any = eqn.outvars[index].aval
+    return Var(total.update(dtype=FLOAT32, weak_type=False))
 
 
 def _checked(carry: PyTree, sums: dict[int, Array], check_values: bool | None) -> PyTree:

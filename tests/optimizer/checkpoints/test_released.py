@@ -125,7 +125,7 @@ def test_a_class_that_cloudpickle_saved_by_value():
     params, state = pickle.loads((FOLDERS[6] / "runs.cloudpickle").read_bytes())
     assert_opens_whole(case, state)
     assert_same_bits(*(case.tx.update(params, s, params)[0] for s in (state, case.unpickled()[1])))
-    assert "whole_size" not in vars(ss.EightBitState)
+    assert type(state) is ss.EightBitState and "whole_size" not in vars(ss.EightBitState)
 
 
 def test_the_bits_of_the_noise():

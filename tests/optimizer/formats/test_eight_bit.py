@@ -328,3 +328,10 @@ def test_every_platform_finds_the_same_largest_code(dtype, shape):
     assert jax.vmap(lambda x: largest.largest_code(x, 0))(codes).tolist() == want.tolist()
     with jax.disable_jit():
         assert largest.largest_code(jnp.asarray(codes), 1).tolist() == want.tolist()
+
+
+def test_strict_promotion_changes_nothing():
+    tx, w = ss.stabilize(optax.sgd(0.1, 0.9), state_dtype="8bit"), jnp.linspace(1, 2, 16)
+    with jax.numpy_dtype_promotion("strict"):
+        strict = tx.update(w, tx.init(w), w)
+    assert_same_bits(strict, tx.update(w, tx.init(w), w))

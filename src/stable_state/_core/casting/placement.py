@@ -46,6 +46,16 @@ def place_beside(state: PyTree, params: PyTree) -> PyTree:
     )
 
 
+def place_start(carry: PyTree, args: PyTree) -> PyTree:
+    """Places a carry beside its committed leaves, or else on the one device of the arguments.
+
+    If the arguments are on several devices, the step may insist on any sharding of the carry.
+    """
+    committed = [[x for x in placements(tree).values() if x.committed] for tree in (carry, args)]
+    is_single = all(len(x.sharding.device_set) == 1 for x in committed[1])
+    return place_beside(carry, args if is_single and not committed[0] else carry)
+
+
 def without_shared_arrays(state: PyTree, params: PyTree) -> PyTree:
     """Copies each leaf that is a parameter or another leaf, since an array can be donated once."""
     taken = {id(leaf) for leaf in jax.tree.leaves(params)}
@@ -229,8 +239,10 @@ def moved(
 def is_placed_beside(
     before: dict[KeyPath, Placement], after: dict[KeyPath, Placement], others: Iterable[Placement]
 ) -> bool:
-    """Whether `place_beside` would start each leaf of `before` where it is in `after`."""
-    committed = [x for x in before.values() if x.committed] or [x for x in others if x.committed]
+    """Whether `place_start` would start each leaf of `before` where it is in `after`."""
+    on_one = [x for x in others if x.committed]
+    on_one = on_one if all(len(x.sharding.device_set) == 1 for x in on_one) else []
+    committed = [x for x in before.values() if x.committed] or on_one
     shardings = {_replicated(x.sharding) for x in committed}
     sharding = shardings.pop() if len(shardings) == 1 else None
     placed = {

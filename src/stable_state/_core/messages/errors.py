@@ -13,7 +13,7 @@ from ..tracing.modes import Mode
 from ..tracing.trace import Trace, try_trace
 from .causes import Cause, find_causes
 from .formatting import MOST_LISTED, Record, count, listing
-from .remedies import ASK_EXPLAIN
+from .remedies import ask_explain
 from .sites import site_of_return, user_stacklevel
 
 # Finding the source lines takes another trace, which is too slow for larger trees than this.
@@ -116,7 +116,7 @@ def drift_error(
     ordered = sorted(drifts, key=lambda drift: (refusal_of(drift) is None, leniency(drift)))
     message = drift_message(subject, ordered, replay, hint, advise)
     is_of_a_step = replay is not None and replay.names[0] == "carry"
-    return DriftError(f"{message}\n\n{ASK_EXPLAIN}" if is_of_a_step else message, ordered)
+    return DriftError(f"{message}\n\n{ask_explain(subject)}" if is_of_a_step else message, ordered)
 
 
 def drift_message(

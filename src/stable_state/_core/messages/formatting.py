@@ -59,10 +59,10 @@ class Record(NamedTuple):
 
     @property
     def remedy(self) -> str:
-        is_bare = self.cause and self.cause.is_in_bare_optimizer
-        return self.advice or (f"{WRAP_OPTIMIZER}. Or by hand,\n" if is_bare else "") + remedy(
-            self.drift
-        )
+        if self.advice or not (self.cause and self.cause.is_in_bare_optimizer):
+            return self.advice or remedy(self.drift)
+        placing = ", and device_put the weights before init" * ("placement" in self.drift.changes)
+        return f"{WRAP_OPTIMIZER}{placing}. Or by hand,\n{remedy(self.drift)}"
 
 
 def group(records: Sequence[Record]) -> list[list[Record]]:
@@ -124,7 +124,7 @@ def cause_lines(record: Record) -> list[str]:
     for site in cause.sites[:_MOST_SITES]:
         lines += site_lines(verb, site)
     if len(cause.sites) > _MOST_SITES:
-        lines.append(f"and on {len(cause.sites) - _MOST_SITES} more lines")
+        lines.append(f"and on {count(len(cause.sites) - _MOST_SITES, 'more line', 'more lines')}")
     if not cause.sites:
         lines.append("source line not found")
     if cause.operand:

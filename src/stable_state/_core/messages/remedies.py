@@ -12,7 +12,7 @@ from ..pytrees.rules import (
     refusal_of,
     reshapes,
 )
-from ..pytrees.types import Kind, LeafType
+from ..pytrees.types import Kind, LeafType, is_half
 
 REGISTER = (
     "Register its class as a pytree (jax.tree_util.register_dataclass, a NamedTuple or an "
@@ -23,8 +23,16 @@ SUM_IN_FLOAT32 = (
     "start it in float32, as with jnp.float32(0)"
 )
 WRAP_OPTIMIZER = "wrap the optimizer in stable_state.stabilize(tx)"
-ASK_EXPLAIN = "stable_state.explain(step, carry, ...) tries each cure, and names those that work."
+ASK_EXPLAIN = "To try each cure, call stable_state.explain("
+_AS_A_STEP = {
+    "the carry of scan": "body, carry, x, has_aux=True",
+    "the carry of fori_loop": "lambda carry: body(0, carry), carry",
+}
 KINDS = {Kind.COMPLEX: "complex", Kind.FLOAT: "a float", Kind.INT: "an integer"}
+
+
+def ask_explain(subject: str) -> str:
+    return f"{ASK_EXPLAIN}{_AS_A_STEP.get(subject, 'step, carry, ...')})."
 
 
 def remedy(drift: Drift) -> str:
@@ -65,7 +73,8 @@ def _for_structure(drift: Drift) -> str:
     if drift.before not in ("None", "absent"):
         return slip
     return (
-        f"{slip}. A value that is\nonly logged belongs beside the carry. To carry it, start with it"
+        f"{slip}. A value that is\nonly logged belongs beside the carry. To carry it, start with "
+        "it, as with jnp.inf for a minimum"
     )
 
 
@@ -77,11 +86,16 @@ def _for_shape(before: LeafType, after: LeafType) -> str:
         )
     return (
         "look on that line for a forgotten reduction, such as .mean(), or a stray broadcast.\n"
-        "If the new shape is meant, start the leaf at its final shape"
+        "If the new shape is meant, start the leaf at its final shape, and fill it with .at[].set"
     )
 
 
 def _for_dtype(before: LeafType, after: LeafType) -> str:
+    if before.weak_type and is_half(after.dtype):
+        return (
+            "start it as an array with an explicit dtype. A sum or an average needs\n"
+            f"jnp.asarray(x, jnp.float32), as it would stall in jnp.{after.dtype}"
+        )
     if before.weak_type and after.kind >= before.kind:
         return (
             f"start it as an array with an explicit dtype, as in jnp.asarray(x, jnp.{after.dtype})"
@@ -89,7 +103,8 @@ def _for_dtype(before: LeafType, after: LeafType) -> str:
     if after.kind > before.kind:
         return f"start it as {KINDS[after.kind]}, with the dtype {after.dtype}"
     if not holds(before.dtype, after.dtype):
-        return f"start it as {after.dtype}, or cast it back on that line"
+        caution = " if it is no sum or average" * is_half(before.dtype)
+        return f"start it as {after.dtype}, or cast it back on that line{caution}"
     if before.dtype == after.dtype and before.weak_type == after.weak_type:
         return "return it in its old type, or start it in the new one"
     return f"return it in its old type, as in jnp.asarray(x, jnp.{before.dtype})"

@@ -112,6 +112,15 @@ def current_site() -> Site | None:
     return _site(_current_frames())
 
 
+def current_call() -> tuple[object, int] | None:
+    """Identifies the user's innermost call. Two calls on one line are told apart."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    found = (
+        f for o in (Owner.USER, Owner.LIBRARY) for f in frames if owner(f.f_code.co_filename) is o
+    )
+    return next(((frame.f_code, frame.f_lasti) for frame in found), None)
+
+
 def is_ours(file: str) -> bool:
     return PurePath(file).is_relative_to(_PACKAGE)
 

@@ -288,11 +288,18 @@ def _changed_fields(old: PyTree, new: PyTree, children: set[object]) -> dict[str
     changed = {}
     for name in (*getattr(old, "__dict__", ()), *getattr(old, "__dataclass_fields__", ())):
         a, b = getattr(old, name, None), getattr(new, name, None)
-        has_arrays = any(isinstance(x, _ARRAYS) for x in jax.tree.leaves((a, b)))
-        if not (name in children or name.startswith("_") or has_arrays or a is b or a == b):
+        if not (name in children or name.startswith("_")) and _is_other_static(a, b):
             texts = _brief.repr(a), _brief.repr(b)
             changed[name] = texts if texts[0] != texts[1] else _told_apart(a, b)
     return changed
+
+
+def _is_other_static(a: object, b: object) -> bool:
+    try:
+        has_arrays = any(isinstance(x, _ARRAYS) for x in jax.tree.leaves((a, b)))
+        return not (has_arrays or a is b or a == b)
+    except (TypeError, ValueError):  # JAX could not compare it either, or cannot flatten it.
+        return False
 
 
 def describe(node: PyTree) -> LeafType | str:

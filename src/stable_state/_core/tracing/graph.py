@@ -124,4 +124,4 @@ def _gives_zero(inputs: list[Node], equations: tuple[JaxprEqn, ...]) -> bool:
 def _carries_magnitude(source: Node, node: Node) -> bool:
     """Whether `node` still holds a number, and not a mask, index or key made from one."""
     before, after = (kind_of(getattr(n.aval, "dtype", None)) for n in (source, node))
-    return after >= min(before, Kind.FLOAT)
+    return after >= min(before, Kind.FLOAT) or node.operation == "bitcast_convert_type"

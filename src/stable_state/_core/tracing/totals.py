@@ -58,7 +58,7 @@ def totals_in(
     return totals
 
 
-def path_of_sums(end: Node, mark: int, may_guess: bool) -> set[Node]:
+def path_of_sums(end: Node, mark: int, may_guess: bool, sums: set[str] = SUMS) -> set[Node]:
     """Returns the values that lead from the marked leaf to `end`, if it is only added to."""
     pending = [end] if end.marks & mark else []
     visited = set(pending)
@@ -66,7 +66,7 @@ def path_of_sums(end: Node, mark: int, may_guess: bool) -> set[Node]:
     while pending:
         node = pending.pop()
         marked = [x for x in node.inputs if x.marks & mark]
-        if node.operation in SUMS:
+        if node.operation in sums:
             if len(marked) > 1 or (node.operation == "sub" and marked[0] is not node.inputs[0]):
                 return set()
         elif node.operation not in KEEPING | compat.PASSING_ON:
@@ -75,4 +75,4 @@ def path_of_sums(end: Node, mark: int, may_guess: bool) -> set[Node]:
             guessed = True
         pending += [x for x in marked if x not in visited]
         visited.update(marked)
-    return visited if guessed or any(node.operation in SUMS for node in visited) else set()
+    return visited if guessed or any(node.operation in sums for node in visited) else set()

@@ -259,7 +259,8 @@ def encode(
         is_zero |= unstretched < fraction + zero
     # As unsigned numbers, the bits of a NaN and of a negative value lie above those of infinity.
     order = (magnitude if signed else bits).astype(jnp.uint32)
-    code = jnp.where(order < _INFINITY, code, _NAN_CODE + (order == _INFINITY))
+    special = _NAN_CODE + (order == _INFINITY).astype(jnp.int32)
+    code = jnp.where(order < _INFINITY, code, special)
     code = jnp.where(is_zero, 0, code)
     codes = jnp.where(bits < 0, -code, code).astype(INT8) if signed else code.astype(UINT8)
     return marked_like(codes, x)
