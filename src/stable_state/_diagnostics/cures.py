@@ -99,7 +99,7 @@ def _cures_of_the_step(
     only_the_start: bool = False,
     moved: Set[Names] = frozenset(),
 ) -> list[str]:
-    """No cast cures what needs `only_the_start` to change. `settle` has to place what is `moved`."""
+    """No cast cures what needs `only_the_start` to change. `settle` must place what is `moved`."""
     carry, *args = call.arguments
     arguments = "*args" if "carry_argnums" in form.options else "carry, ..."
     settling = f"start from stable_state.settle(step, {arguments}{form.options})"

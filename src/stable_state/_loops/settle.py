@@ -68,7 +68,8 @@ def settle(
     becomes zeros, if the step overwrites it or only adds to it. A Python number that the step
     changes becomes an array. One that the step only adds to becomes float32 rather than
     half-precision, in which it would stall. Arrays that are not committed to a device are placed
-    beside those that are, or on the one device of `args`, so that a jitted step compiles once. The step is only traced.
+    beside those that are, or on the one device of `args`, so that a jitted step compiles once.
+    The step is only traced.
 
     No value changes, unless the step turns a Python float into a dtype that is too narrow for it.
     Then it is rounded, with a `PrecisionWarning`. A leaf that the step returns in a narrower type,
