@@ -92,7 +92,8 @@ def test_what_lax_refuses_is_not_buried_under_weak_types():
 
 def test_a_recompile_is_seen_after_jax_has_cleared_its_listeners():
     code = """if True:
-        import jax, jax.numpy as jnp, pytest, stable_state as ss
+        import gc, jax, jax.numpy as jnp, pytest, stable_state as ss
+        gc.disable()  # What an error left in a cycle then stays, as it may by chance.
         for _ in range(2):
             step, w = lambda w: w * jnp.float32(2), jnp.ones(3, jnp.bfloat16)
             with pytest.raises(AssertionError, match="compiled again"):

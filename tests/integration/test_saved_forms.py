@@ -69,11 +69,11 @@ def test_the_state_of_an_nnx_optimizer():
                 assert_close(got[name]["bias"][...], getattr(plain[1][0], name)["bias"][...])
 
 
-def test_a_state_restored_into_a_template_still_knows_its_parameters(trained):
+def test_a_state_restored_into_a_template_can_be_updated():
     tx = ss.stabilize(optax.sgd(0.5, 0.9), **EIGHT_BIT)
     state = tx.init(jnp.ones(2))
     restored = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
-    assert_close(tx.update(jnp.ones(2), restored)[0], -0.5)
+    assert_close(tx.update(jnp.ones(2), restored, jnp.ones(2))[0], -0.5)
 
 
 @pytest.mark.parametrize("case", CASES, ids=IDS)

@@ -18,6 +18,18 @@ FOLDERS = {
 }
 
 
+def unpickle(path):
+    """Loads a recorded pickle, and leaves this process's bfloat16 dtype as it was.
+
+    NumPy writes a pickled dtype's flags into the one bfloat16 dtype of the process. The records
+    have the flags of a recent `ml_dtypes`, and on an old one JAX then no longer knows the dtype.
+    """
+    own_dtype = pickle.dumps(np.dtype(jax.numpy.bfloat16))
+    loaded = pickle.loads(path.read_bytes())
+    pickle.loads(own_dtype)
+    return loaded
+
+
 class Case(NamedTuple):
     format: int
     name: str
@@ -31,8 +43,8 @@ class Case(NamedTuple):
     def unpickled(self):
         """The weights and the state."""
         if self.format == 1:
-            return pickle.loads((runs_1.FOLDER / "runs.pickle").read_bytes())[self.name]
-        return pickle.loads((FOLDERS[self.format] / f"{self.name}.pickle").read_bytes())
+            return unpickle(runs_1.FOLDER / "runs.pickle")[self.name]
+        return unpickle(FOLDERS[self.format] / f"{self.name}.pickle")
 
     def recorded(self, what):
         """The decoded state or the master weights, as the release itself read them."""

@@ -1,7 +1,6 @@
 """Noticing when a call compiles, and which change in its arguments explains that."""
 
 import contextvars
-import functools
 import inspect
 import os
 import traceback
@@ -32,7 +31,8 @@ def listening(on_compile: Callable[[], None], call: Callable[[], T]) -> T:
 
     JAX's listeners are global, so a context variable says which call is under way in this thread.
     """
-    _subscribe()
+    if _subscription() is None:
+        _subscribe()
     with holding(_listeners, (on_compile, *_listeners.get())):
         return call()
 
@@ -41,20 +41,31 @@ _subscription: Callable[[], object] = lambda: None  # noqa: E731
 
 
 def _subscribe() -> None:
-    """Stays subscribed, as older JAX cannot remove a listener.
+    """Stays subscribed, as older JAX cannot remove a listener. An earlier one of ours falls silent.
 
     Only JAX holds ours, so the weak reference shows whether the user has cleared the listeners.
     """
     global _subscription
-    if _subscription() is None:
-        listener = functools.partial(_on_event)
-        _subscription = weakref.ref(listener)
-        jax.monitoring.register_event_duration_secs_listener(listener)
+    listener = _Listener()
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    _subscription = weakref.ref(listener)
 
 
-def _on_event(event: str, duration_secs: float, **_: str | int) -> None:
-    if not event.endswith("backend_compile_duration") or not _listeners.get():
-        return
+class _Listener:
+    def __call__(self, event: str, duration_secs: float, **_: str | int) -> None:
+        if (
+            event.endswith("backend_compile_duration")
+            and _listeners.get()
+            and _subscription() is self
+        ):
+            try:
+                _report_compile()
+            except Exception:
+                _subscribe()  # The traceback holds this listener too, maybe after it is cleared.
+                raise
+
+
+def _report_compile() -> None:
     listeners = iter(_listeners.get())  # Like the frames, these go from the innermost outwards.
     for frame, _line in traceback.walk_stack(inspect.currentframe()):
         if compiles_other_programs(frame.f_code.co_name):

@@ -122,7 +122,9 @@ def test_a_checkpoint_around_the_model_keeps_its_barrier():
 
 def test_nested_checkpoints():
     params, loss = plain(jax.checkpoint(jax.checkpoint(layer)))
-    check((params, jax.checkpoint(jax.checkpoint(loss))), CLIPPED)
+    # JAX 0.6 names the inner backward scan as a recomputation, so the step is left as it is there.
+    outcome = "fused" if jax.__version_info__ >= (0, 7) else "small_saving"
+    check((params, jax.checkpoint(jax.checkpoint(loss))), CLIPPED, outcome)
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """What each release saved still opens, whole."""
 
 import json
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 from catalogue import OPTIMIZERS, RATE, keywords_of
 from pages import run_page
 from released import runs_1, runs_2, runs_3
-from released.cases import CASES, FOLDERS, IDS, assert_opens_whole
+from released.cases import CASES, FOLDERS, IDS, assert_opens_whole, unpickle
 from released.runs_3 import flattened
 from support import assert_close, assert_same_bits
 
@@ -122,7 +121,7 @@ def test_the_oldest_pickles_name_a_module_that_is_still_there():
 
 def test_a_class_that_cloudpickle_saved_by_value():
     case = CASES[IDS.index("6-8bit-alone")]
-    params, state = pickle.loads((FOLDERS[6] / "runs.cloudpickle").read_bytes())
+    params, state = unpickle(FOLDERS[6] / "runs.cloudpickle")
     assert_opens_whole(case, state)
     assert_same_bits(*(case.tx.update(params, s, params)[0] for s in (state, case.unpickled()[1])))
     assert type(state) is ss.EightBitState and "whole_size" not in vars(ss.EightBitState)

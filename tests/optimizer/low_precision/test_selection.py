@@ -90,7 +90,7 @@ def test_store_keeps_leaves_wide(options, store, left):
         ss.stabilize(optax.scale_by_adam(), store=store, **options),
         {"a": jnp.ones(2), "b": jnp.ones(8)},
     )
-    assert narrowed(tx.update(params, tx.init(params))[1]) == left
+    assert narrowed(tx.update(params, tx.init(params), params)[1]) == left
     assert optax.tree_utils.tree_map_params(tx, lambda x: x, tx.init(params)).count == 0
 
 
@@ -113,7 +113,8 @@ def test_an_init_that_cannot_be_probed_says_what_stays_wide(options, start):
     with pytest.warns(ss.PrecisionWarning, match=r"state\[1\]\['own'\] will stay in float32"):
         assert narrowed(ss.stabilize(tx, **options).init(jnp.ones(3))) == ["[0].trace"]
     quiet = ss.stabilize(tx, store={"own": f32}, **options)
-    assert narrowed(quiet.update(jnp.ones(3), quiet.init(jnp.ones(3)))[1]) == ["[0].trace"]
+    w = jnp.ones(3)
+    assert narrowed(quiet.update(w, quiet.init(w), w)[1]) == ["[0].trace"]
 
 
 def test_8bit_keeps_a_history_in_bfloat16():
