@@ -1,7 +1,6 @@
 import concurrent.futures
 import functools
 import logging
-import re
 
 import equinox as eqx
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
-from pages import ROOT
+from pages import BLOCK, ROOT
 from support import bf16, f32, mesh_of, put
 
 import stable_state as ss
@@ -163,8 +162,8 @@ def test_an_error_in_the_block_is_not_replaced():
 
 @pytest.mark.slow
 def test_the_manuals_fixture_guards_a_suite(pytester):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
-    (fixture,) = (block for block in blocks if "autouse" in block)
+    blocks = BLOCK.findall((ROOT / "docs/testing.md").read_text())
+    (fixture,) = (code for code, _ in blocks if "autouse" in code)
     pytester.makeconftest(fixture)
     pytester.makepyfile(
         """

@@ -1,12 +1,14 @@
 """Trying each of our cures on a step that drifts, so that a message names only those that work."""
 
 import textwrap
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import NamedTuple
 
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from .._core.casting.placement import Placement, is_placed_beside, moved
 from .._core.messages.errors import Replay, is_only_trying
 from .._core.pytrees.diff import Drift, compare, diff
 from .._core.pytrees.paths import Names, by_path, names_of
@@ -67,12 +69,22 @@ def cures_for_a_loop(call: Replay, form: Form, is_cured: Test = is_invariant) ->
 
 
 def cures_for_a_recompile(
-    call: Replay, form: Form, drifts: Sequence[Drift], moves: Sequence[Drift]
+    call: Replay,
+    form: Form,
+    drifts: Sequence[Drift],
+    before: dict[KeyPath, Placement],
+    after: dict[KeyPath, Placement],
+    others: Collection[Placement],
 ) -> list[str]:
-    """Returns the cures for a step that is called from Python, given the leaves that it moves."""
+    """Returns the cures for a step that is called from Python.
+
+    The carry is placed as in `before` and then as in `after`, and the arguments as in `others`.
+    """
+    if not is_placed_beside(before, after, others):
+        return []
     is_static = any("static" in drift.changes for drift in drifts)
-    moved = {names_of(drift.keys) for drift in moves}
-    cures = _cures_of_the_step(call, form, is_invariant, bool(moves) or is_static, moved)
+    moves = {names_of(drift.keys) for drift in moved(before, after, "", or_committed=True)}
+    cures = _cures_of_the_step(call, form, is_invariant, bool(moves) or is_static, moves)
     return cures or ([_AS_A_LOOP] if _needs_the_block(call) else [])
 
 
@@ -97,9 +109,9 @@ def _cures_of_the_step(
     form: Form,
     is_cured: Test,
     only_the_start: bool = False,
-    moved: Set[Names] = frozenset(),
+    moves: Set[Names] = frozenset(),
 ) -> list[str]:
-    """No cast cures what needs `only_the_start` to change. `settle` must place what is `moved`."""
+    """No cast cures what needs `only_the_start` to change. `settle` must place what `moves`."""
     carry, *args = call.arguments
     arguments = "*args" if "carry_argnums" in form.options else "carry, ..."
     settling = f"start from stable_state.settle(step, {arguments}{form.options})"
@@ -110,10 +122,10 @@ def _cures_of_the_step(
     with is_only_trying.set(True):
         found = attempt(lambda: settled_types(call, by_path(carry)))
         settled = None if isinstance(found, Failure) else (found[0], *args)
-        if moved and not isinstance(found, Failure):  # A number that is only passed on stays one.
+        if moves and not isinstance(found, Failure):  # A number that is only passed on stays one.
             numbers = [keys for keys, x in by_path(found[0]).items() if is_python_scalar(x)]
             kept = set(numbers).difference(changed_paths(found[1]))
-            settled = settled if moved.isdisjoint(map(names_of, kept)) else None
+            settled = settled if moves.isdisjoint(map(names_of, kept)) else None
         cures = [settling] if settled and is_cured(call._replace(arguments=settled)) else []
         cures += [wrapping] if can_wrap and is_cured(wrapped) else []
         # One leaf may turn strong while another turns weak.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from .._core.casting.placement import copy_of, is_placed_beside, moved, placements
+from .._core.casting.placement import copy_of, placements
 from .._core.messages.errors import with_causes
 from .._core.messages.formatting import MOST_LISTED, Record, listing, spell_change
 from .._core.pytrees.diff import Drift, compare
@@ -69,10 +69,8 @@ def describe_recompile(call: StepCall, carry: PyTree, steps: int) -> str:
     records = [Record(drift) for drift in found.drifts[:MOST_LISTED]]
     records = with_causes(records, replay, replay.retrace())
     others = placements((call.args, dict(call.kwargs))).values()
-    cures = []
-    if is_placed_beside(found.old.places, found.new.places, others):
-        moves = moved(found.old.places, found.new.places, "", or_committed=True)
-        cures = cures_for_a_recompile(replay, Form(call.options), found.drifts, moves)
+    places = found.old.places, found.new.places, others
+    cures = cures_for_a_recompile(replay, Form(call.options), found.drifts, *places)
     report = listing(headline, records, len(found.drifts))
     return "\n\n".join([report, *hint_on_form(records), *spell_cures(cures)])
 

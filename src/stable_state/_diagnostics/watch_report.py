@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jax.tree_util import KeyPath, keystr
 from jaxtyping import PyTree
 
-from .._core.casting.placement import is_placed_beside, moved, placements
+from .._core.casting.placement import placements
 from .._core.compat import PyTreeDef, recompiles_with_profiles
 from .._core.messages.errors import Replay, changed_in, with_causes
 from .._core.messages.formatting import MOST_LISTED, Record, cause_lines, shorten, spell_change
@@ -186,10 +186,8 @@ def _cures(
 ) -> list[str]:
     places = old.arguments.signature.places
     before = {keys: x for keys, x in places.items() if keys[0].key in fed_back}
-    if not is_placed_beside(before, new.signature.places, places.values()):
-        return []
-    moves = moved(before, new.signature.places, "", or_committed=True)
-    return cures_for_a_recompile(step, _form(old, new, fed_back), drifts, moves)
+    form = _form(old, new, fed_back)
+    return cures_for_a_recompile(step, form, drifts, before, new.signature.places, places.values())
 
 
 def _form(old: Returned, new: Arguments, fed_back: dict[str, Positions]) -> Form:

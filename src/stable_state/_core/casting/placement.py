@@ -3,7 +3,7 @@
 Most of this is not part of an array's type, but `jit` still compiles again when it changes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple, TypeGuard
 
 import jax
@@ -47,13 +47,15 @@ def place_beside(state: PyTree, params: PyTree) -> PyTree:
 
 
 def place_start(carry: PyTree, args: PyTree) -> PyTree:
-    """Places a carry beside its committed leaves, or else on the one device of the arguments.
+    """Places a carry beside its committed leaves, or else on the one device of the arguments."""
+    follows = _follows_arguments(placements(carry).values(), placements(args).values())
+    return place_beside(carry, args if follows else carry)
 
-    If the arguments are on several devices, the step may insist on any sharding of the carry.
-    """
-    committed = [[x for x in placements(tree).values() if x.committed] for tree in (carry, args)]
-    is_single = all(len(x.sharding.device_set) == 1 for x in committed[1])
-    return place_beside(carry, args if is_single and not committed[0] else carry)
+
+def _follows_arguments(carry: Collection[Placement], args: Collection[Placement]) -> bool:
+    """If the arguments are on several devices, the step may insist on any sharding of the carry."""
+    is_single = all(len(x.sharding.device_set) == 1 for x in args if x.committed)
+    return is_single and not any(x.committed for x in carry)
 
 
 def without_shared_arrays(state: PyTree, params: PyTree) -> PyTree:
@@ -237,13 +239,11 @@ def moved(
 
 
 def is_placed_beside(
-    before: dict[KeyPath, Placement], after: dict[KeyPath, Placement], others: Iterable[Placement]
+    before: dict[KeyPath, Placement], after: dict[KeyPath, Placement], others: Collection[Placement]
 ) -> bool:
     """Whether `place_start` would start each leaf of `before` where it is in `after`."""
-    on_one = [x for x in others if x.committed]
-    on_one = on_one if all(len(x.sharding.device_set) == 1 for x in on_one) else []
-    committed = [x for x in before.values() if x.committed] or on_one
-    shardings = {_replicated(x.sharding) for x in committed}
+    beside = others if _follows_arguments(before.values(), others) else before.values()
+    shardings = {_replicated(x.sharding) for x in beside if x.committed}
     sharding = shardings.pop() if len(shardings) == 1 else None
     placed = {
         keys: x._replace(sharding=sharding, committed=True) if sharding and not x.committed else x
